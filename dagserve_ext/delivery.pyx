@@ -69,6 +69,9 @@ cdef class FutureRequest(Request):
         self.future = None
         return True
 
+    def abandon(self):
+        self.withdraw()
+
     def has_begun(self):
         return self.began != 0
 

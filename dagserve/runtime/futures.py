@@ -26,6 +26,10 @@ class CallFuture(Future[R]):
             self.set_running_or_notify_cancel()  # What `wait` and `as_completed` listen for.
         return self.request.cancelled
 
+    def abandon(self) -> None:
+        """Drop whatever has not begun, even if some has. The future then fails at once."""
+        self.request.abandon()
+
     def running(self) -> bool:
         return self.request.has_begun() and not self.done()
 

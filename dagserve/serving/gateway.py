@@ -1,0 +1,60 @@
+"""What every port of a server shares: the steps by name, the limits and the token."""
+
+import hmac
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dagserve.serving.faults import Fault, Status
+from dagserve.serving.limits import Budget, Limits
+from dagserve.serving.served import Served
+from dagserve.steps.op import as_step
+
+
+class Gateway:
+    """Creating it starts every step, so that no request ever loads anything."""
+
+    def __init__(self, steps: Mapping[str, Callable[..., Any]], limits: Limits, token: str | None = None) -> None:
+        for name, step in steps.items():
+            if not isinstance(name, str) or not name or not name.isprintable() or not callable(step):
+                raise TypeError(f"steps are served as {{name: step}}, but one is {name!r}: {step!r}")
+        if token is not None and not (isinstance(token, str) and token.isascii() and token.split() == [token]):
+            raise ValueError("a token is ASCII text, not empty and without spaces")
+        self.limits, self.budget = limits, Budget(limits.max_buffered_bytes)
+        self.is_draining = False
+        self._token = token and token.encode()
+        self.served: dict[str, Served] = {}
+        try:
+            for name, step in steps.items():
+                self.served[name] = Served(name, as_step(step))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_draining and all(each.is_ready for each in self.served.values())
+
+    def find(self, name: str) -> Served:
+        if name not in self.served:
+            raise Fault(f"no model is named {name!r}; there are {list(self.served)}", Status.NOT_FOUND)
+        return self.served[name]
+
+    def authorize(self, authorization: bytes | None) -> None:
+        """Everything but the server's health needs the token."""
+        if self._token is not None:
+            scheme, _, token = (authorization or b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
+                raise Fault("this needs the header 'Authorization: Bearer <token>'", Status.UNAUTHENTICATED)
+
+    def close(self) -> None:
+        for each in self.served.values():
+            each.close()
+
+
+def version_number(text: str | None) -> int | None:
+    """A version as a path or a message spells it. Empty means the default."""
+    if not text:
+        return None
+    if not (text.isascii() and text.isdecimal() and len(text) < 20):
+        raise Fault(f"a version is a whole number, not {text!r}", Status.NOT_FOUND)
+    return int(text)

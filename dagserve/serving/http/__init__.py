@@ -1,0 +1,1 @@
+"""HTTP: the server, the ASGI adapter, and the routes that both lead to."""

@@ -1,0 +1,55 @@
+"""An HTTP request and its response, whichever server carries them."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from dagserve.serving.faults import Fault, Status
+from dagserve.serving.json_tensors import dump
+from dagserve.serving.tensors import Buffer
+
+JSON = (b"content-type", b"application/json")
+
+
+@attrs.define
+class Request:
+    method: str
+    path: str
+    """As it was sent, still percent-encoded, without its query."""
+    headers: dict[bytes, bytes]
+    """By lower-case name."""
+    body: Buffer = b""
+    timeout: float | None = None
+    """From the header `X-Request-Timeout`, in seconds."""
+
+
+@attrs.define
+class Response:
+    parts: Sequence[Buffer]
+    status: int = 200
+    headers: Sequence[tuple[bytes, bytes]] = (JSON,)
+
+    @classmethod
+    def json(cls, content: Any, status: int = 200) -> "Response":
+        return cls((dump(content),), status)
+
+    @classmethod
+    def refusing(cls, fault: Fault) -> "Response":
+        """Both protocols spell an error alike."""
+        response = cls.json({"error": str(fault)}, fault.status.http)
+        if fault.status is Status.UNAUTHENTICATED:
+            response.headers = (JSON, (b"www-authenticate", b"Bearer"))
+        return response
+
+
+Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
+
+
+@attrs.frozen
+class Route:
+    """What a path leads to. Each protocol has a function `route(gateway, path) -> Route | None`."""
+
+    method: str
+    handle: Handler
+    is_public: bool = False

@@ -1,0 +1,48 @@
+"""How much a server accepts."""
+
+import threading
+
+import attrs
+
+from dagserve.runtime.checks import positive_int
+from dagserve.serving.faults import Fault, Status
+
+MAX_RANK = 32
+
+
+@attrs.frozen(kw_only=True)
+class Limits:
+    max_request_bytes: int = attrs.field(default=256 * 2**20, validator=positive_int)
+    """A body or message as sent, the same once inflated, and the tensors that it declares."""
+    max_json_bytes: int = attrs.field(default=64 * 2**20, validator=positive_int)
+    """The JSON in a body, which takes many times its size once parsed."""
+    max_buffered_bytes: int = attrs.field(default=2**30, validator=positive_int)
+    """All the requests that are being read or answered. Past it, new ones are refused as overload."""
+    max_connections: int = attrs.field(default=4096, validator=positive_int)
+    idle_timeout: float = attrs.field(default=75.0, validator=attrs.validators.gt(0))
+    """Seconds that a connection may wait between requests, or stall in the middle of one."""
+
+    def check_size(self, what: str, size: int) -> None:
+        if size > self.max_request_bytes:
+            raise Fault(f"{what} is over max_request_bytes, which is {self.max_request_bytes}", Status.TOO_LARGE)
+
+
+class Budget:
+    """The bytes that requests hold, on every port of a server."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._held = total, 0
+        self._lock = threading.Lock()
+
+    def take(self, size: int, own: int = 0) -> None:
+        """`own` is what this request has taken already. A request that is alone always fits."""
+        with self._lock:
+            fits = self._held + size <= self._total or self._held == own
+            if fits:
+                self._held += size
+        if not fits:
+            raise Fault(f"the server already holds max_buffered_bytes ({self._total}) of requests", Status.OVERLOADED)
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._held -= size

@@ -1,0 +1,191 @@
+"""A step's parameters as named inputs, with what its annotations and its graph say of their types."""
+
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from dagserve.backends.predictor import TensorSpec
+from dagserve.graph.spec import GraphSpec, NodeSpec
+from dagserve.serving.faults import Fault
+from dagserve.serving.tensors import STRINGS, Tensor
+from dagserve.steps.combinators import Each, Switch
+from dagserve.steps.decorated import without_partials
+from dagserve.steps.experiment import Experiment
+from dagserve.steps.op import Op
+from dagserve.steps.pipeline import Pipeline
+from dagserve.steps.step import Options, Step
+from dagserve_ext.signature import Binder
+
+_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, str: object, bytes: object}
+
+
+@attrs.frozen(eq=False)
+class Parameter:
+    name: str
+    spec: TensorSpec | None = None
+    required: bool = True
+    by_position: bool = True
+    plain: type | None = None
+    """The Python type of its value, or of the items in its lists, if it is annotated with one."""
+    is_checked: bool = False
+    """Whether `spec` is enforced here. A model checks its own inputs."""
+    _bind: Binder | None = attrs.field(init=False)
+
+    @_bind.default
+    def _binder(self) -> Binder | None:
+        return Binder({self.name: self.spec}) if self.is_checked and self.spec else None
+
+    def value_of(self, tensor: Tensor) -> Any:
+        """A scalar becomes a Python value, so that it is a setting when calls fuse."""
+        if self._bind is not None and self.spec is not None:
+            if self.spec.shape == () and tensor.size == 1:  # Triton's clients have no scalars.
+                tensor = tensor.reshape(())
+            (tensor,) = self._bind(tensor)
+        if self.plain is str:
+            try:
+                tensor = np.array([item.decode() for item in tensor.flat], STRINGS).reshape(tensor.shape)
+            except UnicodeDecodeError as cause:
+                raise Fault(f"input {self.name!r} takes text, but is not UTF-8: {cause}") from None
+        return tensor.tolist() if self.plain or not (tensor.ndim or self.spec) else tensor
+
+
+@attrs.frozen
+class Parameters:
+    named: Sequence[Parameter]
+    takes_any_name: bool = False
+
+
+def parameters_of(step: Step[..., Any]) -> Parameters:
+    """The step has been started."""
+    if specs := declared(step, "inputs"):
+        return Parameters([Parameter(name, spec, by_position=len(specs) == 1) for name, spec in specs.items()])
+    if isinstance(step, Options):
+        return parameters_of(step.step)
+    if isinstance(step, Op):
+        return _from_signature(step._signature, step._callee)
+    if (graph := step._graph()) is not None:
+        found = (
+            _from_signature(inspect.signature(step.function), step.function).named
+            if isinstance(step, Pipeline)
+            else [Parameter(name) for name in graph.parameters.names]
+        )
+        return Parameters([each if each.spec else _as_read(each, slot, graph) for slot, each in enumerate(found)])
+    inner = [
+        parameters_of(part) for part in (step._parts() if isinstance(step, Switch | Experiment) else step._parts()[:1])
+    ]
+    if not inner:
+        return Parameters([], takes_any_name=True)
+    named = list(inner[0].named)
+    if isinstance(step, Each) and named:
+        named[0] = _one_axis_more(named[0])
+    if isinstance(step, Switch | Experiment):
+        keys = {type(key) for key in step.keys} if isinstance(step, Switch) else set()
+        key = _annotated("key", keys.pop() if len(keys) == 1 else None)
+        named = [key, *(_agreed(each, index, inner) for index, each in enumerate(named))]
+    return Parameters(named, inner[0].takes_any_name)
+
+
+def declared(step: Step[..., Any], side: str) -> Mapping[str, TensorSpec | None] | None:
+    """A model, or a step on another server, lists its inputs and outputs."""
+    return getattr(step, side) if isinstance(getattr(type(step), side, None), property) else None
+
+
+def _from_signature(signature: inspect.Signature | None, function: Any) -> Parameters:
+    listed = [] if signature is None else list(signature.parameters.values())
+    kinds = {each.kind for each in listed}
+    named = [
+        attrs.evolve(
+            _annotated(each.name, resolved(each.annotation, function)),
+            required=each.default is each.empty,
+            by_position=each.kind != each.KEYWORD_ONLY,
+        )
+        for each in listed
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if not named and (signature is None or inspect.Parameter.VAR_POSITIONAL in kinds):
+        named = [Parameter("input", required=signature is None)]
+    return Parameters(named, inspect.Parameter.VAR_KEYWORD in kinds)
+
+
+def resolved(annotation: Any, function: Any) -> Any:
+    """An annotation given as text is looked up in its function's module. One that cannot be says nothing."""
+    if not isinstance(annotation, str):
+        return annotation
+    module = sys.modules.get(getattr(without_partials(function), "__module__", ""))
+    holder = types.SimpleNamespace(__annotations__={"": annotation})
+    try:
+        return typing.get_type_hints(holder, vars(module) if module else {}, include_extras=True)[""]
+    except Exception:
+        return None
+
+
+def read_annotation(annotation: Any) -> tuple[TensorSpec | None, type | None]:
+    """The tensor that an annotation stands for, and the Python type inside it if it is made of plain values."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        spec, plain = read_annotation(parts[0])
+        return next((each for each in parts[1:] if isinstance(each, TensorSpec)), spec), plain
+    if (
+        origin in (typing.Union, types.UnionType)
+        and len(others := [each for each in parts if each is not type(None)]) == 1
+    ):
+        return read_annotation(others[0])
+    if origin in (list, Sequence) and parts:
+        spec, plain = read_annotation(parts[0])
+        if spec and plain:
+            return TensorSpec(spec.dtype, (None, *(spec.shape or ()))), plain
+    if origin is np.ndarray and len(parts) == 2:
+        for scalar in typing.get_args(parts[1]):
+            if scalar in np.sctypeDict.values() and np.dtype(scalar).kind in "biuf":
+                return TensorSpec(scalar), None
+    if isinstance(annotation, type) and annotation in _SCALARS:
+        return TensorSpec(_SCALARS[annotation], ()), annotation
+    return None, None
+
+
+def _annotated(name: str, annotation: Any) -> Parameter:
+    spec, plain = read_annotation(annotation)
+    return Parameter(name, spec, plain=plain, is_checked=True)
+
+
+def _as_read(parameter: Parameter, slot: int, graph: GraphSpec) -> Parameter:
+    """A pipeline's input that has no annotation has the type on which the nodes that read it agree."""
+    readers = [
+        _parameter_at(node, index)
+        for node in graph.nodes
+        for index, argument in enumerate(node.arguments)
+        if argument == slot
+    ]
+    known = [each for each in readers if each is not None and each.spec]
+    if not known or any((each.spec, each.plain) != (known[0].spec, known[0].plain) for each in known):
+        return parameter
+    return attrs.evolve(parameter, spec=known[0].spec, plain=known[0].plain, is_checked=known[0].is_checked)
+
+
+def _parameter_at(node: NodeSpec, index: int) -> Parameter | None:
+    if not isinstance(node.step, Step):
+        return None
+    named = parameters_of(node.step).named
+    keyword = index - (len(node.arguments) - len(node.keywords))
+    if keyword >= 0:
+        return next((each for each in named if each.name == node.keywords[keyword]), None)
+    return named[index] if index < len(named) and named[index].by_position else None
+
+
+def _one_axis_more(parameter: Parameter) -> Parameter:
+    spec = parameter.spec
+    if spec is None or spec.shape is None:
+        return parameter
+    return attrs.evolve(parameter, spec=TensorSpec(spec.dtype, (None, *spec.shape)))
+
+
+def _agreed(parameter: Parameter, index: int, branches: Sequence[Parameters]) -> Parameter:
+    if all(index < len(each.named) and each.named[index].spec == parameter.spec for each in branches):
+        return parameter
+    return Parameter(parameter.name, required=parameter.required, by_position=parameter.by_position)
