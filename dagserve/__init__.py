@@ -22,8 +22,8 @@ from dagserve.steps.step import Step
 
 if TYPE_CHECKING:
     from dagserve import cuda
-    from dagserve.models.convert import convert
-    from dagserve.models.inspect import inspect
+    from dagserve.models.conversion.convert import convert
+    from dagserve.models.inspection.inspect import inspect
     from dagserve.observe.exporters.prometheus import PrometheusCollector
     from dagserve.observe.exporters.spans import export_spans
     from dagserve.observe.traces.trace import trace
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 else:
     # Imported on first use: a program that only runs models should not wait for them.
     _LAZY = {
-        "convert": "dagserve.models.convert",
-        "inspect": "dagserve.models.inspect",
+        "convert": "dagserve.models.conversion.convert",
+        "inspect": "dagserve.models.inspection.inspect",
         "PrometheusCollector": "dagserve.observe.exporters.prometheus",
         "export_spans": "dagserve.observe.exporters.spans",
         "trace": "dagserve.observe.traces.trace",

@@ -34,14 +34,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _inspect(**arguments: Any) -> Any:
-    from dagserve.models.inspect import inspect
+    from dagserve.models.inspection.inspect import inspect
 
     given = {name: arguments.pop(name) for name in ("key_file", "key_env") if name in arguments}
     return inspect(key=_read_key(**given) if given else None, **arguments)
 
 
 def _convert(shapes: Sequence[Any] = (), **arguments: Any) -> Any:
-    from dagserve.models.convert import convert
+    from dagserve.models.conversion.convert import convert
 
     return convert(shapes=dict(shapes), **arguments)
 

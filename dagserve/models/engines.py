@@ -10,7 +10,7 @@ from dagserve.backends.formats import Format
 from dagserve.backends.predictor import Predictor
 from dagserve.backends.user import UserPredictor
 from dagserve.errors import ModelError
-from dagserve.models import sources
+from dagserve.models import opening
 from dagserve.models.options import ModelOptions
 from dagserve.runtime.devices import gpus_among
 
@@ -27,13 +27,13 @@ def predictor_factory(options: ModelOptions, replicas: int) -> Iterator[Callable
         return
     if backend is not None and backend not in _SUFFIX_FOR:
         raise ModelError(f"there is no backend {backend!r}; the choices are {list(_SUFFIX_FOR)}, or a ds.Predictor")
-    file = sources.find_file(options)
+    file = opening.find_file(options)
     native = _NATIVE_ENGINE.get(file.format, "tensorflow") if file else "tensorflow"
     engine = backend or native
     if options.providers and engine != "onnxruntime":
         raise ModelError('providers= belongs to ONNX Runtime; add backend="onnxruntime"')
     if engine == "tensorrt":
-        from dagserve.models.plans import plan_factory
+        from dagserve.models.conversion.plans import plan_factory
 
         with plan_factory(file, options, replicas) as load:
             yield load
@@ -42,17 +42,17 @@ def predictor_factory(options: ModelOptions, replicas: int) -> Iterator[Callable
         raise ModelError("a plan runs only on TensorRT")
     options = _on_device(engine, options)
     if engine == native and options.precision == "fp32" and not options.shapes:
-        with sources.runnable(file, options) as runnable:
-            yield functools.partial(sources.open_file, runnable, options, replicas=replicas)
+        with opening.runnable(file, options) as runnable:
+            yield functools.partial(opening.open_file, runnable, options, replicas=replicas)
         return
     if engine == native == "tensorflow":
         raise ModelError('precision= and shapes= apply to a conversion; add backend="onnxruntime" or "litert"')
 
-    from dagserve.models import cache, converting
+    from dagserve.models.conversion import cache, checked
 
     with cache.converted(file, options, _SUFFIX_FOR[engine]) as result:
         yield functools.partial(
-            converting.open_result, result, options, replicas=replicas, encode_strings=native != "onnxruntime"
+            checked.open_result, result, options, replicas=replicas, encode_strings=native != "onnxruntime"
         )
 
 

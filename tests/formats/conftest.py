@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from dagserve.models import converting
+from dagserve.models.conversion import checked
 from tests.formats import builders
 
 
@@ -23,7 +23,7 @@ def conversions(monkeypatch):
         made.append(args)
         return pickle.loads(pickle.dumps(function(*pickle.loads(pickle.dumps(args)))))
 
-    monkeypatch.setattr(converting, "isolated", in_process)
+    monkeypatch.setattr(checked, "isolated", in_process)
     return made
 
 

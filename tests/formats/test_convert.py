@@ -11,7 +11,7 @@ from google.protobuf import text_format
 
 import dagserve as ds
 from dagserve.backends.converters.isolation import isolated
-from dagserve.models import converting
+from dagserve.models.conversion import checked
 from tests.formats import builders
 from tests.formats.builders import assert_close, dense_answer
 from tests.formats.support import answer
@@ -192,10 +192,8 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_good_one(tmp_path, den
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path, dense, monkeypatch):
-    convert = converting.isolated
-    monkeypatch.setattr(
-        converting, "isolated", lambda *args: ((tmp_path / "m.pb").write_text("mine"), convert(*args))[1]
-    )
+    convert = checked.isolated
+    monkeypatch.setattr(checked, "isolated", lambda *args: ((tmp_path / "m.pb").write_text("mine"), convert(*args))[1])
     with pytest.raises(ds.ModelError, match="exists"):
         ds.convert(dense, tmp_path / "m.pb")
     assert (tmp_path / "m.pb").read_text() == "mine"

@@ -381,7 +381,7 @@ def test_a_cached_model_answers_from_the_host(dense):
 
 def test_the_engine_of_a_sealed_model_is_never_on_a_disk(dense, tmp_path, monkeypatch):
     pytest.importorskip("cryptography")
-    from dagserve.models import plans
+    from dagserve.models.conversion import plans
 
     opened, open_plan = [], plans._open
     monkeypatch.setattr(plans, "_open", lambda path, *rest: opened.append(path) or open_plan(path, *rest))

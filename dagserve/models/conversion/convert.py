@@ -10,8 +10,10 @@ import attrs
 from dagserve.backends.converters.to_tensorflow import SAVED_MODEL_FOLDERS
 from dagserve.backends.formats import ModelFile
 from dagserve.errors import ModelError
-from dagserve.models import sources
-from dagserve.models.converting import SUFFIXES, Conversion, convert_file
+from dagserve.models import opening
+from dagserve.models.conversion.checked import convert_file
+from dagserve.models.conversion.result import Conversion
+from dagserve.models.conversion.writers import SUFFIXES
 from dagserve.models.options import ModelOptions, Source, explained
 
 _SAVED_MODEL_PARTS = {
@@ -48,7 +50,7 @@ def convert(
             raise ModelError(
                 f"the suffix must be one of {', '.join(filter(None, SUFFIXES))}; a SavedModel takes none, or a final /"
             )
-        file = sources.find_file(options)
+        file = opening.find_file(options)
         _require_replaceable(path, file, is_folder=not suffix, overwrite=overwrite)
         # Beside the target, as a rename is atomic only within one file system.
         nearest = next(folder for folder in path.parents if folder.exists())

@@ -1,11 +1,9 @@
-"""`ds.inspect`: explains a model file without running it, and without importing a framework."""
+"""What each format says of itself, as an `Inspection`."""
 
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import attrs
 
 from dagserve.backends.description import SignatureInfo
 from dagserve.backends.formats import Format, ModelFile, checkpoints_in
@@ -18,47 +16,11 @@ from dagserve.backends.tensorflow import describing, protos, screening, state
 from dagserve.backends.tensorflow.files import StoredGraph
 from dagserve.backends.tensorflow.graph import Graph, Tensor, listed
 from dagserve.errors import ModelError
-from dagserve.models import sources
-from dagserve.models.inspection import Inspection
-from dagserve.models.live.options import LiveOptions
-from dagserve.models.live.versions import best_candidate
-from dagserve.models.options import ModelOptions, PathLike, explained
+from dagserve.models import opening
+from dagserve.models.inspection.report import Inspection
+from dagserve.models.options import ModelOptions
 
 _TRUST_NOTE = "{}. Keep trusted=True below only if you trust the file's author."
-
-
-def inspect(source: PathLike, *, tensorboard: PathLike | None = None, **load: Any) -> Inspection:
-    """Tell a model's format, tags, signatures, inputs, outputs and variables, and the line that loads it.
-
-    `tensorboard` is a folder to write the model's TensorFlow graph to. The other arguments are those of `ds.Model`, of
-    which a Keras model may need `architecture`, `custom_objects` or `trusted` for that.
-    """
-    live = LiveOptions.take_from(source, load)
-    options = ModelOptions(source if live.url is None else "", **load)
-    label = options.label if live.url is None else live.url.shown
-    with explained(f"cannot inspect {label}"):
-        if not isinstance(options.source, Path):
-            raise ModelError("it is not a file; ds.Model(model).inputs and .outputs describe a live model")
-        if tensorboard is not None and live.key is not None:
-            raise ModelError("tensorboard= would write a sealed model's graph to the disk")
-        candidate = best_candidate(options, live)
-        with candidate.opened() as path:
-            found = _read(attrs.evolve(options, source=path), tensorboard)
-    return attrs.evolve(
-        found,
-        source=options.source if live.url is None else label,
-        arguments=({} if candidate.number is None else {"version": candidate.number}) | found.arguments,
-        notes=found.notes + ["it is encrypted, so add key= below."] * (live.key is not None),
-    )
-
-
-def _read(options: ModelOptions, tensorboard: PathLike | None) -> Inspection:
-    file = sources.find_file(options)
-    assert file is not None  # Only a live model has none.
-    found = _READERS[file.format](file, options)
-    if tensorboard is not None:
-        _write_for_tensorboard(file, options, Path(tensorboard).expanduser().absolute())
-    return found
 
 
 def _by_preference(signatures: list[SignatureInfo]) -> tuple[list[SignatureInfo], dict[str, Any]]:
@@ -142,7 +104,7 @@ def _side_effects(stored: StoredGraph, signature: SignatureInfo) -> str | None:
 
 
 def _inspect_keras(file: ModelFile, options: ModelOptions) -> Inspection:
-    keras = KerasFile(".h5", None, {}, {}) if sources.is_checkpoint_of_keras(file) else read_keras(file.path)
+    keras = KerasFile(".h5", None, {}, {}) if opening.is_checkpoint_of_keras(file) else read_keras(file.path)
     config, notes = keras.config, []
     arguments: dict[str, Any] = {}
     if config is None:
@@ -221,21 +183,10 @@ def _inspect_plan(file: ModelFile, options: ModelOptions) -> Inspection:
     )
 
 
-_READERS: dict[Format, Callable[[ModelFile, ModelOptions], Inspection]] = {
-    **dict.fromkeys(sources.GRAPHS, _inspect_graph),
-    **dict.fromkeys(sources.KERAS, _inspect_keras),
+READERS: dict[Format, Callable[[ModelFile, ModelOptions], Inspection]] = {
+    **dict.fromkeys(opening.GRAPHS, _inspect_graph),
+    **dict.fromkeys(opening.KERAS, _inspect_keras),
     Format.TFLITE: _inspect_tflite,
     Format.ONNX: _inspect_onnx,
     Format.PLAN: _inspect_plan,
 }
-
-
-def _write_for_tensorboard(file: ModelFile, options: ModelOptions, folder: Path) -> None:
-    from dagserve.backends.converters.isolation import isolated
-    from dagserve.backends.converters.to_tensorflow import write_events
-
-    if file.format not in sources.GRAPHS | sources.KERAS:
-        raise ModelError(f"TensorBoard shows TensorFlow graphs, which this {file.format.value} does not hold")
-    folder.mkdir(parents=True, exist_ok=True)
-    with sources.runnable(file, options) as graph:
-        isolated(write_events, graph, options.tags, folder)

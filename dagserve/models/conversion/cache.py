@@ -18,8 +18,9 @@ from dagserve.backends.converters.to_tensorflow import saved_model_files
 from dagserve.backends.formats import Format, ModelFile, checkpoint_prefix
 from dagserve.backends.onnx.file import read_onnx
 from dagserve.errors import ModelError
-from dagserve.models import sources
-from dagserve.models.converting import Conversion, convert_file
+from dagserve.models import opening
+from dagserve.models.conversion.checked import convert_file
+from dagserve.models.conversion.result import Conversion
 from dagserve.models.locations import cache_folder
 from dagserve.models.options import ModelOptions
 from dagserve.models.secrecy import is_secret
@@ -32,7 +33,7 @@ _logger = logging.getLogger("dagserve")
 @contextlib.contextmanager
 def converted(file: ModelFile | None, options: ModelOptions, suffix: str) -> Iterator[Conversion]:
     """Give the model in the format of `suffix`, converting it only if the cache lacks it."""
-    key = None if file is None or is_secret() or sources.depends_on_host(file, options) else _key(file, options, suffix)
+    key = None if file is None or is_secret() or opening.depends_on_host(file, options) else _key(file, options, suffix)
     if key is not None and (found := _read(cache_folder() / key)):
         yield found
         return
@@ -104,7 +105,7 @@ def _sample_facts(sample: Any, *, with_values: bool) -> Any:
 def _files_read(file: ModelFile, options: ModelOptions) -> list[Path]:
     if file.format is Format.SAVED_MODEL:
         paths = saved_model_files(file)
-    elif file.format is Format.CHECKPOINT or sources.is_checkpoint_of_keras(file):
+    elif file.format is Format.CHECKPOINT or opening.is_checkpoint_of_keras(file):
         paths = [file.path, *_checkpoint_files(file.path.with_suffix(""))]
     elif file.format is Format.ONNX:
         paths = [file.path, *read_onnx(file.path).external_paths(file.path).values()]

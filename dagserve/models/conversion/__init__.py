@@ -1,0 +1,1 @@
+"""Converting a model to another format, for `ds.convert` and for `backend=`."""

@@ -1,0 +1,1 @@
+"""Explaining a model file without running it."""
