@@ -28,10 +28,12 @@ cdef class Counters:
         return {rows: tally[1] / 1e9 for rows, tally in sorted(self.batches.copy().items())}
 
     def replica_seconds(self):
-        return tuple([time / 1e9 for time in (self.overall or self).replica_time])
+        cdef Counters whole = self.overall or self
+        return tuple([time / 1e9 for time in whole.replica_time])
 
     def unfused_reasons(self):
-        return (self.overall or self).unfused.copy()
+        cdef Counters whole = self.overall or self
+        return whole.unfused.copy()
 
     def elapsed(self):
         return max(self.last - self.first, 0) / 1e9
