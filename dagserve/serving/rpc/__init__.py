@@ -1,0 +1,1 @@
+"""gRPC: message classes without generated code, and the server that carries every protocol."""
