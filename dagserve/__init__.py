@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dagserve.observe.exporters.spans import export_spans
     from dagserve.observe.traces.trace import trace
     from dagserve.observe.tuning.tune import tune
+    from dagserve.serving.api import asgi, serve
 else:
     # Imported on first use: a program that only runs models should not wait for them.
     _LAZY = {
@@ -35,6 +36,8 @@ else:
         "inspect": "dagserve.models.inspection.inspect",
         "PrometheusCollector": "dagserve.observe.exporters.prometheus",
         "export_spans": "dagserve.observe.exporters.spans",
+        "asgi": "dagserve.serving.api",
+        "serve": "dagserve.serving.api",
         "trace": "dagserve.observe.traces.trace",
         "tune": "dagserve.observe.tuning.tune",
     }
@@ -69,6 +72,7 @@ __all__ = [
     "ReloadEvent",
     "Step",
     "TensorSpec",
+    "asgi",
     "convert",
     "cuda",
     "each",
@@ -79,6 +83,7 @@ __all__ = [
     "inspect",
     "op",
     "pipeline",
+    "serve",
     "shadow",
     "switch",
     "testing",

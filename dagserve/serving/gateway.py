@@ -1,19 +1,27 @@
 """What every port of a server shares: the steps by name, the limits and the token."""
 
 import hmac
+from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import Budget, Limits
 from dagserve.serving.served import Served
+from dagserve.steps.decorated import name_of
 from dagserve.steps.op import as_step
+
+Steps: TypeAlias = Mapping[str, Callable[..., Any]] | Callable[..., Any]
 
 
 class Gateway:
     """Creating it starts every step, so that no request ever loads anything."""
 
-    def __init__(self, steps: Mapping[str, Callable[..., Any]], limits: Limits, token: str | None = None) -> None:
+    def __init__(self, steps: Steps, limits: Limits, token: str | None = None) -> None:
+        if callable(steps):
+            steps = {name_of(steps): steps}
+        if not isinstance(steps, Mapping) or not steps:
+            raise TypeError(f"give a step, or one or more as {{name: step}}, not {steps!r}")
         for name, step in steps.items():
             if not isinstance(name, str) or not name or not name.isprintable() or not callable(step):
                 raise TypeError(f"steps are served as {{name: step}}, but one is {name!r}: {step!r}")
@@ -21,6 +29,7 @@ class Gateway:
             raise ValueError("a token is ASCII text, not empty and without spaces")
         self.limits, self.budget = limits, Budget(limits.max_buffered_bytes)
         self.is_draining = False
+        self.replies: Counter[tuple[str, int | str]] = Counter()  # By transport and status.
         self._token = token and token.encode()
         self.served: dict[str, Served] = {}
         try:

@@ -34,10 +34,10 @@ class Budget:
         self._total, self._held = total, 0
         self._lock = threading.Lock()
 
-    def take(self, size: int, own: int = 0) -> None:
-        """`own` is what this request has taken already. A request that is alone always fits."""
+    def take(self, size: int, own: int | None = 0) -> None:
+        """`own` is what this request has taken already. A request that is alone always fits, as does `own=None`."""
         with self._lock:
-            fits = self._held + size <= self._total or self._held == own
+            fits = own is None or self._held + size <= self._total or self._held == own
             if fits:
                 self._held += size
         if not fits:

@@ -1,0 +1,80 @@
+"""The HTTP port: a uvloop event loop on a thread of its own."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import threading
+from concurrent.futures import Future
+
+import uvloop
+
+from dagserve.serving.gateway import Gateway
+from dagserve.serving.http.connection import Connection
+from dagserve.serving.http.exchange import SMALL_BODY
+from dagserve.serving.http.routes import Routes
+
+_BACKLOG = 4096
+_DRAIN_POLL = 0.005
+
+
+class HttpServer:
+    """It takes over `listener`, and is accepting connections once it has been created."""
+
+    def __init__(self, gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._routes, self._listener, self._tls = Routes(gateway), listener, tls
+        self._connections: set[Connection] = set()
+        self._grace: Future[float] = Future()
+        started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=[started], name="dagserve http", daemon=True)
+        self._thread.start()
+        started.result()
+
+    def begin_stopping(self, grace: float) -> None:
+        """Accept nothing new, and give the requests that have begun to arrive `grace` seconds."""
+        self._grace.set_result(grace)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self, started: Future[None]) -> None:
+        try:
+            uvloop.run(self._serve(started))
+        except BaseException as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+    async def _serve(self, started: Future[None]) -> None:
+        loop = asyncio.get_running_loop()
+        idle_timeout = self._routes.gateway.limits.idle_timeout
+        scratch = memoryview(bytearray(SMALL_BODY))
+        server = await loop.create_server(
+            lambda: Connection(self._routes, self._connections, scratch),
+            sock=self._listener.dup(),
+            backlog=_BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=self._tls and idle_timeout,
+        )
+        started.set_result(None)
+        grace = asyncio.wrap_future(self._grace)
+        while not grace.done():
+            await asyncio.wait([grace], timeout=min(idle_timeout / 4, 1))
+            for connection in list(self._connections):
+                connection.close_if_stalled(loop.time())
+        server.close()
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # Or a forked worker's copy would go on listening.
+        await self._drain(loop.time() + grace.result())
+
+    async def _drain(self, deadline: float) -> None:
+        while True:
+            await asyncio.sleep(_DRAIN_POLL)  # First, to read the requests that have already arrived.
+            if not self._connections:
+                return
+            is_late = asyncio.get_running_loop().time() >= deadline
+            for connection in list(self._connections):
+                if is_late:
+                    connection.abort()
+                else:
+                    connection.close_if_idle()

@@ -1,0 +1,104 @@
+"""What the protocol says alike over REST and gRPC: metadata, and a request's parameters."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any
+
+from dagserve.backends.predictor import TensorSpec
+from dagserve.serving.endpoint import Endpoint, Inference
+from dagserve.serving.faults import Fault, Status
+from dagserve.serving.gateway import Gateway
+from dagserve.serving.served import Served
+from dagserve.serving.tensors import datatype_of
+
+_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")  # Ignoring one would give a wrong answer.
+
+
+def server_metadata() -> dict[str, Any]:
+    return {
+        "name": "dagserve",
+        "version": _version(),
+        "extensions": ["binary_tensor_data", "model_configuration", "schedule_policy"],
+    }
+
+
+def _version() -> str:
+    return next((each.version for each in importlib.metadata.distributions(name="dagserve")), "")
+
+
+def model_metadata(served: Served, endpoint: Endpoint) -> dict[str, Any]:
+    return {
+        "name": served.name,
+        "versions": [str(number) for number in served.versions],
+        "platform": served.platform,
+        "inputs": _describe(endpoint.inputs),
+        "outputs": _describe(endpoint.outputs),
+    }
+
+
+def _describe(specs: Mapping[str, TensorSpec | None]) -> list[dict[str, Any]]:
+    """The protocol has no word for an unknown type or rank, so they show as "" and [-1]."""
+    return [
+        {
+            "name": name,
+            "datatype": "" if spec is None else datatype_of(name, spec.dtype),
+            "shape": [-1]
+            if spec is None or spec.shape is None
+            else [-1 if size is None else size for size in spec.shape],
+        }
+        for name, spec in specs.items()
+    ]
+
+
+def model_config(served: Served, endpoint: Endpoint) -> dict[str, Any]:
+    """Triton's extension. A `max_batch_size` of 0 says that the shapes are whole, batch axis and all."""
+
+    def in_tritons_words(specs: Mapping[str, TensorSpec | None]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": each["name"],
+                "data_type": "TYPE_" + {"BYTES": "STRING", "": "INVALID"}.get(each["datatype"], each["datatype"]),
+                "dims": each["shape"],
+            }
+            for each in _describe(specs)
+        ]
+
+    return {
+        "name": served.name,
+        "platform": served.platform,
+        "max_batch_size": 0,
+        "input": in_tritons_words(endpoint.inputs),
+        "output": in_tritons_words(endpoint.outputs),
+    }
+
+
+def repository_index(gateway: Gateway) -> list[dict[str, str]]:
+    return [
+        {"name": name, "version": str(number), "state": "READY" if served.is_ready else "UNAVAILABLE"}
+        for name, served in gateway.served.items()
+        for number in served.versions
+    ]
+
+
+def refuse_unsupported(parameters: Mapping[str, Any]) -> None:
+    """For the parameters of a request, an input or an output."""
+    for name in _UNSUPPORTED:
+        if parameters.get(name):
+            raise Fault(f"the parameter {name!r} is not supported", Status.UNIMPLEMENTED)
+
+
+def apply_parameters(inference: Inference, parameters: Mapping[str, Any]) -> None:
+    """`timeout` is in microseconds. A `priority` of 1 goes first, then 2, and 0, which is the default, last."""
+    refuse_unsupported(parameters)
+    if microseconds := _count(parameters, "timeout"):
+        seconds = microseconds / 1e6
+        inference.timeout = seconds if inference.timeout is None else min(seconds, inference.timeout)
+    if priority := _count(parameters, "priority"):
+        inference.priority = 1 / priority
+
+
+def _count(parameters: Mapping[str, Any], name: str) -> int:
+    value = parameters.get(name, 0)
+    if type(value) is not int or not 0 <= value < 2**64:
+        raise Fault(f"the parameter {name!r} must be a whole number from 0 up, not {value!r}")
+    return value

@@ -1,0 +1,110 @@
+"""A running server: its ports, and how it stops."""
+
+import atexit
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from dagserve.errors import Error
+from dagserve.serving.gateway import Gateway
+from dagserve.serving.http.server import HttpServer
+from dagserve.serving.tls import Tls
+
+GRACE = 30.0
+
+
+class Server:
+    """Made by `ds.serve`. Its steps stay their owner's, and can be called before and after it closes."""
+
+    port: int
+    grpc_port: int | None = None
+    url: str
+    grpc_url: str | None = None
+
+    def __init__(
+        self, start_steps: Callable[[], Gateway], host: str, port: int, grpc_port: int | None, tls: Tls | None
+    ) -> None:
+        for name, number in {"port": port, "grpc_port": 0 if grpc_port is None else grpc_port}.items():
+            if type(number) is not int or not 0 <= number < 2**16:
+                raise ValueError(f"{name} must be a number from 0 to 65535, not {number!r}")
+        self._process = os.getpid()
+        self._closing, self._closed = threading.Lock(), threading.Event()
+        self._rpc: Any = None
+        context, secure = tls and tls.context(), "s" if tls else ""
+        named = f"[{host}]" if ":" in host else host
+        with contextlib.ExitStack() as on_failure:
+            listener = on_failure.enter_context(_bind(host, port))  # First, so a taken port costs no model's load.
+            self.port = listener.getsockname()[1]
+            self.url = f"http{secure}://{named}:{self.port}"
+            self._gateway = on_failure.enter_context(contextlib.closing(start_steps()))
+            if grpc_port is not None:
+                from dagserve.serving.rpc.server import RpcServer
+
+                self._rpc = RpcServer(self._gateway, host, grpc_port, tls)
+                on_failure.callback(self._rpc.stop, 0)
+                self.grpc_port = self._rpc.port
+                self.grpc_url = f"grpc{secure}://{named}:{self.grpc_port}"
+            self._http = HttpServer(self._gateway, listener, context)
+            on_failure.pop_all()
+        atexit.register(self.close)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the server to close, and tell whether it has. On the main thread, SIGTERM and Ctrl-C close it."""
+        try:
+            with _sigterm_as_interrupt():
+                return self._closed.wait(timeout)
+        except KeyboardInterrupt:
+            self.close()
+            return True
+
+    def close(self, timeout: float = GRACE) -> None:
+        """Accept nothing new, and give the requests under way `timeout` seconds to finish."""
+        if os.getpid() != self._process:
+            return
+        if self._closing.acquire(blocking=False):
+            self._gateway.is_draining = True
+            self._http.begin_stopping(timeout)
+            try:
+                if self._rpc is not None:
+                    self._rpc.stop(timeout)
+                self._http.join()
+                self._gateway.close()
+            finally:
+                atexit.unregister(self.close)
+                self._closed.set()
+        self._closed.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        where = "closed" if self._closed.is_set() else f"at {' and '.join(filter(None, [self.url, self.grpc_url]))}"
+        return f"<dagserve.Server of {list(self._gateway.served)}, {where}>"
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    if not host:
+        raise ValueError("host is empty; give '0.0.0.0' to listen on every interface")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as cause:
+        raise Error(f"cannot listen on {host} port {port}: {cause.strerror}") from None
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
