@@ -106,7 +106,7 @@ class Inference:
         args, kwargs = self.endpoint.arguments(self)
         return self._select(self.endpoint.answer(await self._step().acall(*args, **kwargs)))
 
-    def wait(self, on_disconnect: Callable[[Callable[[], None]], object]) -> Answer:
+    def wait(self, on_disconnect: Callable[[Callable[[], object]], object]) -> Answer:
         """The same from a thread. `on_disconnect` is given the function to call if the client goes."""
         args, kwargs = self.endpoint.arguments(self)
         future = self._step().submit(*args, **kwargs)

@@ -30,7 +30,7 @@ class Gateway:
         self.limits, self.budget = limits, Budget(limits.max_buffered_bytes)
         self.is_draining = False
         self.replies: Counter[tuple[str, int | str]] = Counter()  # By transport and status.
-        self._token = token and token.encode()
+        self._token = None if token is None else token.encode()
         self.served: dict[str, Served] = {}
         try:
             for name, step in steps.items():

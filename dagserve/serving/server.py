@@ -34,7 +34,7 @@ class Server:
         self._process = os.getpid()
         self._closing, self._closed = threading.Lock(), threading.Event()
         self._rpc: Any = None
-        context, secure = tls and tls.context(), "s" if tls else ""
+        context, secure = (None, "") if tls is None else (tls.context(), "s")
         named = f"[{host}]" if ":" in host else host
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(_bind(host, port))  # First, so a taken port costs no model's load.

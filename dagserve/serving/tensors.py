@@ -31,7 +31,8 @@ _DATATYPES = {dtype: name for name, dtype in _DTYPES.items()}
 def dtype_of(name: str, datatype: object) -> np.dtype[Any]:
     """The dtype for one of the Open Inference Protocol's names."""
     if datatype == "BF16":
-        return np.dtype(import_extra("ml_dtypes", "serve").bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(import_extra("ml_dtypes", "serve").bfloat16)
+        return bfloat16
     if not isinstance(datatype, str) or datatype not in _DTYPES:
         raise Fault(f"{name!r} has the datatype {datatype!r}, which is not one of {', '.join(_DTYPES)}, BF16")
     return _DTYPES[datatype]
@@ -54,7 +55,7 @@ def count_elements(name: str, shape: Sequence[Any]) -> int:
     count = math.prod(shape)
     if not count and math.prod(filter(None, shape)) > _MOST_ROWS_OF_NOTHING:
         raise Fault(f"{name!r} is empty, but its other axes are too long: {list(shape)}")
-    return count  # type: ignore[no-any-return]
+    return count
 
 
 def from_bytes(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[int]) -> Tensor:
@@ -68,8 +69,8 @@ def from_bytes(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[in
             f"but {len(data)} came"
         )
     if dtype.kind == "b":
-        return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
-    tensor = np.frombuffer(data, dtype).reshape(shape)
+        return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
+    tensor: Tensor = np.frombuffer(data, dtype).reshape(shape)
     return tensor if tensor.flags.behaved else tensor.copy()  # Ops may write to their arguments.
 
 

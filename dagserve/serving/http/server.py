@@ -54,7 +54,7 @@ class HttpServer:
             sock=self._listener.dup(),
             backlog=_BACKLOG,
             ssl=self._tls,
-            ssl_handshake_timeout=self._tls and idle_timeout,
+            ssl_handshake_timeout=idle_timeout if self._tls else None,
         )
         started.set_result(None)
         grace = asyncio.wrap_future(self._grace)

@@ -91,7 +91,7 @@ def _is_nested_as(nested: tuple[int, ...], shape: list[int]) -> bool:
 
 def write_tensor(name: str, tensor: Tensor, blobs: list[Buffer] | None) -> dict[str, Any]:
     """The tensor's entry. Its values go there as JSON, or else are added to `blobs`."""
-    entry = {"name": name, "datatype": datatype_of(name, tensor.dtype), "shape": tensor.shape}
+    entry: dict[str, Any] = {"name": name, "datatype": datatype_of(name, tensor.dtype), "shape": tensor.shape}
     if blobs is None:
         entry["data"] = to_json(name, tensor.ravel())
     else:

@@ -129,7 +129,7 @@ def _read_raw(endpoint: Endpoint, body: Buffer) -> dict[str, Tensor]:
     ((name, spec),) = endpoint.inputs.items()
     if spec is None or spec.dtype == STRINGS:
         return {name: as_tensor(name, bytes(body)).reshape([1] * len((spec and spec.shape) or ()))}
-    shape = [None] if spec.shape is None else list(spec.shape)
+    shape: list[int | None] = [None] if spec.shape is None else list(spec.shape)
     if len(shape) > 1 and shape[0] is None:
         shape[0] = 1
     if shape.count(None) > 1:
