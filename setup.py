@@ -36,8 +36,13 @@ def extension(source):
     )
 
 
-if __name__ == "__main__":  # Cython's worker processes may import this file.
+def main(**directives):
+    DIRECTIVES.update(directives)
     setup(
         ext_modules=[extension(source) for source in sorted(Path("dagserve_ext").glob("*.pyx"))],
         cmdclass={"build_ext": BuildOnEveryCore},
     )
+
+
+if __name__ == "__main__":  # Cython's worker processes import this file, and so does tests.sanitise.
+    main()

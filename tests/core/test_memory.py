@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import itertools
-import sys
 import threading
 import weakref
 
@@ -136,47 +134,6 @@ def test_nothing_of_a_call_that_gave_no_result_is_kept(hold, ending, settings):
     assert future.cancel() if ending == "cancel" else future.exception(PATIENCE)
     del argument, future
     eventually(lambda: not watched, collect=True)
-
-
-def growth(work):
-    """The blocks that stay allocated for each run of `work`, once it is warm."""
-    counts = []
-    for _ in range(2):
-        for _ in range(300):
-            work()
-        gc.collect(1)
-        counts.append(sys.getallocatedblocks())
-    return (counts[1] - counts[0]) / 300
-
-
-def test_the_measure_of_growth_sees_a_leak():
-    kept = []
-    assert growth(lambda: kept.append(Token())) > 0.9
-
-
-def test_calls_leak_neither_memory_nor_references():
-    keys, constant = itertools.count(), Token()
-    fused = ds.op(lambda x, key: {"x": x, "all": constant}, batch=ds.Batch(2, wait=1e-5, shared="all"), retries=1)
-    safely = ds.fallback(ds.op(explode).options(timeout=FOREVER), ds.switch({}, default=same))
-    step = ds.pipeline(lambda x, key: (fused(x, key)["x"], ds.each(safely)([1, 2], constant), constant))
-    array = np.ones((3, 2))
-
-    def work():
-        step(array, next(keys))
-        step.options(timeout=FOREVER).submit(array, next(keys)).result(PATIENCE)
-        step.submit(array, 0).cancel()
-
-    before = sys.getrefcount(constant), sys.getrefcount(array), sys.getrefcount(array.dtype)
-    gc.collect()
-    gc.disable()
-    try:
-        assert growth(work) < 0.9
-    finally:
-        gc.enable()
-    step.close()
-    gc.collect()
-    after = sys.getrefcount(constant), sys.getrefcount(array), sys.getrefcount(array.dtype)
-    assert np.abs(np.subtract(after, before)).max() < 50
 
 
 @pytest.mark.parametrize("declare", [ds.op, chain])

@@ -1,0 +1,93 @@
+"""Rounds of load until the time and the count are both reached, or something goes wrong."""
+
+import contextlib
+import gc
+import logging
+import random
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+
+from tests.soak.levels import Levels
+from tests.soak.models import MODELS
+from tests.soak.rounds import Round, stacks, switching_everywhere
+from tests.soak.subjects import PLAIN
+
+FEWEST_ROUNDS = 40
+LONGEST_ROUND = 1.0
+ROUGH_SHARE = 0.2
+MAKERS = {make.__name__: make for make in PLAIN + MODELS}
+
+
+class Soak:
+    def __init__(self, seed, folder, patience):
+        self.rng, self.folder, self.patience = random.Random(seed), folder, patience
+        self.faults, self.tally, self.levels = [], Counter(), Levels()
+        self.rounds, self.seconds = 0, 0.0
+
+    @property
+    def calls(self):
+        return sum(count for (way, _), count in self.tally.items() if way)
+
+    def run(self, seconds, calls, after_round):
+        self._listen_for_stray_errors()
+        threads = set(threading.enumerate())
+        lasting = self._make(MAKERS, "lasting")  # Never closed, so that what a running step keeps adds up.
+        for name in lasting:
+            self._play({name: lasting[name]}, {}, 0.02)
+        gc.freeze()
+        began = time.monotonic()
+        while not self.faults and (self.seconds < seconds or self.calls < calls or self.rounds < FEWEST_ROUNDS):
+            self._round(lasting, min(LONGEST_ROUND, seconds / FEWEST_ROUNDS / 2))
+            self.levels.read()
+            self.rounds, self.seconds = self.rounds + 1, time.monotonic() - began
+            after_round(self)
+        gc.unfreeze()
+        if not self.faults:
+            self.faults += self.levels.faults()
+            lasting.clear()
+            self._expect_only(threads)
+
+    def _round(self, lasting, seconds):
+        chosen = {name: lasting[name] for name in self.rng.sample(list(lasting), 2)}
+        passing = self._make(self.rng.sample(list(MAKERS), 2), "passing")
+        with switching_everywhere() if self.rng.random() < ROUGH_SHARE else contextlib.nullcontext():
+            self._play(chosen, passing, seconds)
+        for subject in passing.values():
+            if self.rng.random() < 0.5 and not self.faults:  # The others are just dropped.
+                subject.step.close()
+        shutil.rmtree(self.folder / "passing", ignore_errors=True)
+
+    def _play(self, lasting, passing, seconds):
+        if not self.faults:
+            self.tally += Round(self.rng, lasting, passing, self.faults).run(seconds, self.patience)
+
+    def _make(self, names, kind):
+        made = {}
+        for name in names:
+            make = MAKERS[name]
+            folder = self.folder / kind / f"{name} {self.rounds}"
+            made[f"{kind} {name}"] = make(folder) if make in MODELS else make()
+        return made
+
+    def _expect_only(self, threads):
+        give_up = time.monotonic() + self.patience
+        while left := set(threading.enumerate()) - threads:
+            if time.monotonic() > give_up:
+                return self.faults.append(f"a leak: {len(left)} threads outlived their steps\n{stacks()}")
+            gc.collect()
+            time.sleep(0.02)
+
+    def _listen_for_stray_errors(self):
+        """A call that ends a second time, for one, has no caller left to tell."""
+
+        def note(error):
+            self.faults.append(f"an error that reached nobody: {''.join(traceback.format_exception(error.exc_value))}")
+
+        handler = logging.Handler(logging.ERROR)
+        handler.emit = lambda record: self.faults.append(f"{record.name} logged: {handler.format(record)}")
+        logging.getLogger().addHandler(handler)
+        sys.unraisablehook = threading.excepthook = note
