@@ -44,6 +44,11 @@ class Endpoint:
         self._is_experiment = isinstance(inner, Experiment)
         self._lone_name = next(iter(declared(inner, "outputs") or [LONE_OUTPUT]))
 
+    @property
+    def required(self) -> list[str]:
+        """The inputs that have no default."""
+        return [each.name for each in self._parameters.named if each.required]
+
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         """For a protocol whose values come without a type."""
         spec = self.inputs.get(name)
@@ -79,7 +84,7 @@ class Endpoint:
         return Answer(tensors_of(result, self._lone_name), self.version)
 
     def _wrong_names(self, inputs: Mapping[str, Tensor]) -> Fault:
-        missing = [each.name for each in self._parameters.named if each.required and each.name not in inputs]
+        missing = [name for name in self.required if name not in inputs]
         unknown = [] if self._parameters.takes_any_name else [name for name in inputs if name not in self.inputs]
         faults = [
             *(f"unknown input {name!r}" for name in unknown[:5]),

@@ -40,7 +40,10 @@ def dump(content: Any) -> bytes:
 def to_json(name: str, tensor: Tensor) -> Any:
     """What `dump` writes as nested lists. A float is as short as can be while it reads back the same."""
     if tensor.dtype is STRINGS:
-        return _texts(name, tensor).tolist()
+        try:
+            return texts_of(tensor).tolist()
+        except UnicodeDecodeError:
+            raise Fault(f"{name!r} holds bytes that are not UTF-8, so ask for it as binary") from None
     if tensor.dtype.kind not in "biuf" or tensor.dtype.char == "e":
         if not np.can_cast(tensor.dtype, np.float32):
             raise Fault(f"{name!r} is {tensor.dtype.name}, which JSON cannot carry", Status.UNIMPLEMENTED)
@@ -52,9 +55,6 @@ def to_json(name: str, tensor: Tensor) -> Any:
     return orjson.Fragment(text)
 
 
-def _texts(name: str, tensor: Tensor) -> Tensor:
-    try:
-        items = [item.decode() if isinstance(item, bytes) else str(item) for item in tensor.flat]
-    except UnicodeDecodeError:
-        raise Fault(f"{name!r} holds bytes that are not UTF-8, so ask for it as binary") from None
+def texts_of(tensor: Tensor) -> Tensor:
+    items = [item.decode() if isinstance(item, bytes) else str(item) for item in tensor.flat]
     return np.array(items, STRINGS).reshape(tensor.shape)

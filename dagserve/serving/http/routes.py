@@ -7,8 +7,9 @@ from dagserve.serving.faults import Fault, Status
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.messages import Request, Route
 from dagserve.serving.oip import rest as oip
+from dagserve.serving.tfs import rest as tfs
 
-_PROTOCOLS = [oip.route, metrics.route]
+_PROTOCOLS = [oip.route, tfs.route, metrics.route]
 _REMEMBERED_PATHS = 256
 
 

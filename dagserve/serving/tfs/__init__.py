@@ -1,0 +1,1 @@
+"""TensorFlow Serving's REST and gRPC APIs, without TensorFlow."""
