@@ -16,3 +16,14 @@ def serve():
             return server
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def half_plus(tmp_path_factory):
+    """A folder of SavedModels that tests only read. They add 0 (version 0), 2 (version 7) and 3 (version 123)."""
+    from tests.serving.tfs_support import save_half_plus
+
+    folder = tmp_path_factory.mktemp("half_plus")
+    for version, offset in {0: 0.0, 7: 2.0, 123: 3.0}.items():
+        save_half_plus(folder / str(version), offset)
+    return folder
