@@ -47,6 +47,16 @@ def test_branches_lie_on_their_own_named_threads(tmp_path):
     assert not any(name.startswith("thread ") for name in threads) and threads <= set(hints(trace.to_svg()))
 
 
+def test_threads_that_inherit_an_id_keep_their_own_names(tmp_path):
+    step, names = ds.op(same), [f"caller {index}" for index in range(8)]
+    with ds.trace() as trace:
+        for name in names:
+            thread = threading.Thread(target=step, args=(1,), name=name)
+            thread.start()
+            thread.join()
+    assert [event["args"]["name"] for event in saved(trace, tmp_path) if event["ph"] == "M"] == names
+
+
 def test_a_batch_is_one_slice_that_names_its_requests(tmp_path):
     with ds.trace() as trace:
         queued_behind_one([[1], [2, 3], [4]], batch=8)

@@ -2,14 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dagserve.observe.text import printable
 from dagserve.observe.traces.slices import Slice, into_lanes, runs_by_thread
 
 
-def trace_events(slices: Sequence[Slice], thread_names: Mapping[int, str]) -> Iterator[dict[str, Any]]:
+def trace_events(slices: Sequence[Slice]) -> Iterator[dict[str, Any]]:
     """Runs lie on their threads. The rest belong to no thread, and become async events."""
     origin, process = slices[0].began if slices else 0, os.getpid()
 
@@ -18,7 +18,7 @@ def trace_events(slices: Sequence[Slice], thread_names: Mapping[int, str]) -> It
         return {"name": printable(name), "cat": each.kind, "ph": phase, "ts": when, "pid": process, "tid": 0} | more
 
     tracks = itertools.count(1)
-    for thread, runs in runs_by_thread(slices, thread_names).items():
+    for thread, runs in runs_by_thread(slices).items():
         # Perfetto drops slices that overlap on one track, as those of async ops do. So a thread may take several.
         for index, lane in enumerate(into_lanes(runs)):
             track, name = next(tracks), printable(thread) + f" ({index + 1})" * bool(index)

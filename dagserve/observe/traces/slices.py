@@ -1,7 +1,8 @@
 """Recorded requests as stretches of time, for the timeline and the trace file."""
 
 import heapq
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import attrs
@@ -22,6 +23,11 @@ class FailedEvent(NamedTuple):
     has_parts: bool
     error: str
 
+    @classmethod
+    def of(cls, event: Event) -> "FailedEvent":
+        times = event.queued, event.began, event.ended
+        return cls(event.name, event.thread, *times, event.batches, event.has_parts, type(event.error).__name__)
+
 
 class Request(NamedTuple):
     name: str
@@ -30,6 +36,7 @@ class Request(NamedTuple):
     began: int
     ended: int
     error: str | None
+    thread_names: dict[int, str]
     events: list[Event | FailedEvent]
 
 
@@ -51,13 +58,20 @@ class Slice:
     error: str | None = None
     parent: int | None = None
     """For a request that an op made, the request that the op was serving."""
+    thread_name: str = ""
+
+
+def name_of_thread(ident: int) -> str:
+    """`threading.enumerate` would lock and copy all the threads, for each request."""
+    thread = threading._active.get(ident)  # type: ignore[attr-defined]
+    return f"thread {ident}" if thread is None else str(thread.name)
 
 
 def slices_of(requests: Iterable[Request]) -> list[Slice]:
     """In order of their start, and a longer one before those inside it."""
     slices: list[Slice] = []
     batches: dict[int, Slice] = {}
-    for name, serial, parent, began, ended, error, events in requests:
+    for name, serial, parent, began, ended, error, thread_names, events in requests:
         slices.append(Slice("request", name, began, ended, [serial], error=error, parent=parent))
         for event in events:
             error = event.error if isinstance(event, FailedEvent) else None
@@ -67,9 +81,13 @@ def slices_of(requests: Iterable[Request]) -> list[Slice]:
             if event.began > event.queued:
                 slices.append(Slice("queue", event.name, event.queued, event.began, [serial]))
             if not event.batches:
-                slices.append(Slice("run", event.name, event.began, event.ended, [serial], event.thread, error=error))
+                span, where = (event.name, event.began, event.ended), thread_names[event.thread]
+                slices.append(Slice("run", *span, [serial], event.thread, error=error, thread_name=where))
             for key, rows, start, end, thread in event.batches:
-                batch = batches.setdefault(key, Slice("run", event.name, start, end, [], thread, rows))
+                if key not in batches:
+                    where = thread_names.get(thread) or name_of_thread(thread)  # For a split call's later parts.
+                    batches[key] = Slice("run", event.name, start, end, [], thread, rows, thread_name=where)
+                batch = batches[key]
                 if serial not in batch.requests[-1:]:
                     batch.requests.append(serial)
                 if error is not None:
@@ -94,10 +112,10 @@ def into_lanes(slices: Iterable[Slice]) -> list[list[Slice]]:
     return lanes
 
 
-def runs_by_thread(slices: Iterable[Slice], thread_names: Mapping[int, str]) -> dict[str, list[Slice]]:
+def runs_by_thread(slices: Iterable[Slice]) -> dict[str, list[Slice]]:
     """The threads of a pool have one name, so they are numbered here."""
-    threads: dict[int, list[Slice]] = {}
+    threads: dict[tuple[int, str], list[Slice]] = {}
     for each in slices:
         if each.thread is not None:
-            threads.setdefault(each.thread, []).append(each)
-    return dict(zip(unique_names(thread_names[thread] for thread in threads), threads.values(), strict=True))
+            threads.setdefault((each.thread, each.thread_name), []).append(each)
+    return dict(zip(unique_names(name for _, name in threads), threads.values(), strict=True))

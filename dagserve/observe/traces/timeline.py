@@ -1,7 +1,7 @@
 """Draws slices as a timeline: requests, then the wait for each step, then each thread's work."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
 import attrs
@@ -31,12 +31,12 @@ class _Row:
         return self.lane_height * len(self.lanes)
 
 
-def draw(slices: Sequence[Slice], thread_names: Mapping[int, str]) -> Element:
+def draw(slices: Sequence[Slice]) -> Element:
     origin = min((each.began for each in slices), default=0)
     span = max(max((each.ended for each in slices), default=0) - origin, 1)
     pixel = span / (_RIGHT - _LEFT)  # A shorter wait would only cost a row.
     visible = [each for each in slices if each.kind != "queue" or each.ended - each.began >= pixel]
-    rows = [_Row(label, into_lanes(own)) for label, own in _rows(visible, thread_names) if own]
+    rows = [_Row(label, into_lanes(own)) for label, own in _rows(visible) if own]
     steps = dict.fromkeys(each.name for each in slices if each.kind in ("run", "queue"))
     fills = dict(zip(steps, itertools.cycle(PALETTE)))
     bottom = _TOP + sum(row.height + _ROW_GAP for row in rows)
@@ -66,7 +66,7 @@ def draw(slices: Sequence[Slice], thread_names: Mapping[int, str]) -> Element:
     return svg
 
 
-def _rows(slices: Sequence[Slice], thread_names: Mapping[int, str]) -> Iterator[tuple[str, list[Slice]]]:
+def _rows(slices: Sequence[Slice]) -> Iterator[tuple[str, list[Slice]]]:
     yield "requests", [each for each in slices if each.kind == "request"]
     yield "nested pipelines", [each for each in slices if each.kind == "pipeline"]
     queues: dict[str, list[Slice]] = {}
@@ -74,7 +74,7 @@ def _rows(slices: Sequence[Slice], thread_names: Mapping[int, str]) -> Iterator[
         if each.kind == "queue":
             queues.setdefault(f"waiting for {each.name}", []).append(each)
     yield from _longest(list(queues.items()), _MOST_QUEUES, "other waits")
-    yield from _longest(list(runs_by_thread(slices, thread_names).items()), _MOST_THREADS, "other threads")
+    yield from _longest(list(runs_by_thread(slices).items()), _MOST_THREADS, "other threads")
 
 
 def _longest(rows: list[tuple[str, list[Slice]]], most: int, rest: str) -> list[tuple[str, list[Slice]]]:

@@ -2,14 +2,13 @@
 
 import json
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
 from dagserve.observe import markup
 from dagserve.observe.traces import chrome, timeline
-from dagserve.observe.traces.slices import FailedEvent, Request, Slice, slices_of
+from dagserve.observe.traces.slices import FailedEvent, Request, Slice, name_of_thread, slices_of
 from dagserve.runtime.checks import check_count
 from dagserve.runtime.recording import Event, Record, listen
 
@@ -24,7 +23,6 @@ class Trace:
         # Each request's events, and then a plain tuple of its other fields. One `extend` adds them and needs no lock.
         self._items: deque[Any] = deque(maxlen=limit)
         self._seen = 0
-        self._thread_names: dict[int, str] = {}
         self._stop: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
@@ -50,14 +48,14 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome trace JSON, for Perfetto or `chrome://tracing`."""
-        events = list(chrome.trace_events(self.slices, self._thread_names))
+        events = list(chrome.trace_events(self.slices))
         document = {"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"dropped_requests": self.dropped}}
         with open(path, "w", encoding="ascii") as file:
             file.write(json.dumps(document))
 
     def to_svg(self) -> str:
         """The timeline of the latest requests."""
-        return markup.to_svg(timeline.draw(slices_of(self._drawn()), self._thread_names))
+        return markup.to_svg(timeline.draw(slices_of(self._drawn())))
 
     def __repr__(self) -> str:
         return f"<dagserve.Trace of {self._seen:,} requests>"
@@ -66,7 +64,7 @@ class Trace:
         drawn = self._drawn()
         if not drawn:
             return markup.to_html(markup.paragraph("No request has begun and ended during this trace."))
-        parts = [timeline.draw(slices_of(drawn), self._thread_names)]
+        parts = [timeline.draw(slices_of(drawn))]
         if (seen := self._seen) > len(drawn):
             shown = f"The last {len(drawn):,} of {seen:,} requests. save() writes the last {seen - self.dropped:,}."
             parts.append(markup.paragraph(shown))
@@ -76,26 +74,16 @@ class Trace:
         """Runs for each request, before its caller has the result. It keeps no value, context or exception."""
         if self._stop is None:
             return
-        events: list[Any] = record.events
-        for event in events:
-            if event.error is not None or event.thread not in self._thread_names:
-                events = list(map(self._prepare, events))
-                break
+        items: list[Any] = []
+        threads = {}  # Named for each request, since a thread that ends leaves its id to the next one.
+        for event in record.events:
+            items.append(event if event.error is None else FailedEvent.of(event))
+            if event.thread not in threads:
+                threads[event.thread] = name_of_thread(event.thread)
         error = None if record.error is None else type(record.error).__name__
         self._seen += 1
-        self._items.extend([*events, (record.name, record.serial, record.parent, record.began, record.ended, error)])
-
-    def _prepare(self, event: Event) -> Event | FailedEvent:
-        self._name_thread(event.thread)  # Now, since it may have ended by the time that the trace is read.
-        if event.error is None:
-            return event
-        times = event.queued, event.began, event.ended
-        return FailedEvent(event.name, event.thread, *times, event.batches, event.has_parts, type(event.error).__name__)
-
-    def _name_thread(self, ident: int) -> None:
-        if ident not in self._thread_names:
-            names = (thread.name for thread in threading.enumerate() if thread.ident == ident)
-            self._thread_names[ident] = next(names, f"thread {ident}")
+        items.append((record.name, record.serial, record.parent, record.began, record.ended, error, threads))
+        self._items.extend(items)
 
     def _kept(self) -> list[Request]:
         requests: list[Request] = []
@@ -106,8 +94,6 @@ class Trace:
                 events = []
             else:
                 events.append(item)
-        for thread in {batch[-1] for request in requests for event in request.events for batch in event.batches}:
-            self._name_thread(thread)  # The later parts of a split call may have run on others.
         return requests
 
     def _drawn(self) -> list[Request]:
