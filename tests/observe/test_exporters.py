@@ -1,10 +1,13 @@
 import asyncio
 import gc
+import os
+import signal
 import sys
 import weakref
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry import baggage, context
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
@@ -13,7 +16,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.openmetrics import exposition, parser
 
 import dagserve as ds
-from tests.core.support import Boom, Hold, chain, double, explode, increment, same
+from tests.core.support import Boom, Hold, chain, double, explode, in_own_process, in_thread, increment, same
 from tests.observe.support import AWKWARD, UNPRINTABLE, queued_behind_one
 
 
@@ -145,6 +148,39 @@ def test_a_request_that_an_op_makes_lies_under_its_parent(spans):
 
     chain(calls_both)(1)
     assert spans.parents() == [("calls_both", "chain"), ("first", "own"), ("second", "chain")]
+
+
+def test_processors_see_the_callers_baggage_on_any_thread(spans):
+    class Copier(SpanProcessor):
+        def on_start(self, span, parent_context=None):
+            span.set_attributes(baggage.get_all(parent_context))
+
+    spans.provider.add_span_processor(Copier())
+    token = context.attach(baggage.set_baggage("tenant", "a"))
+    future = chain(increment).submit(1)
+    context.detach(token)
+    future.result()
+    assert [spans.named(name)[0].attributes.get("tenant") for name in ("chain", "increment")] == ["a", "a"]
+
+
+@in_own_process(prints="1")
+def test_a_fork_in_the_middle_of_an_export_hangs_no_child():
+    spans, hold = Spans(), Hold()
+    export = ds.export_spans(spans.provider)
+
+    def exporting():
+        with export._lock:
+            hold()
+
+    in_thread(exporting)
+    hold.wait_for()
+    if not os.fork():
+        signal.alarm(5)
+        ds.pipeline(same)(1)
+        print(len(spans.named("same")), flush=True)
+        os._exit(0)
+    os.wait()
+    hold.release()
 
 
 def test_a_failure_marks_the_node_and_the_request(spans):

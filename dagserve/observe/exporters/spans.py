@@ -1,5 +1,6 @@
 """Requests as OpenTelemetry spans, made from their records once they have ended."""
 
+import os
 import threading
 import time
 import weakref
@@ -23,13 +24,16 @@ class SpanExport:
         self._api = import_extra("opentelemetry.trace", "opentelemetry")
         self._provider = tracer_provider  # Held, since `export_spans` goes by its id.
         self._tracer = self._api.get_tracer("dagserve", tracer_provider=tracer_provider)
+        self._is_closed = self._has_failed = False
+        self._forget_requests()
+        self._stop = listen(self._receive)
+
+    def _forget_requests(self) -> None:
         # A request that an op makes usually ends first, and then waits here for its parent's span to exist.
         self._waiting: OrderedDict[int, list[Record]] = OrderedDict()
         self._waiting_count = 0
         self._exported: OrderedDict[int, tuple[Span, Span]] = OrderedDict()  # A request's span, and its caller's.
         self._lock = threading.RLock()
-        self._is_closed = self._has_failed = False
-        self._stop = listen(self._receive)
 
     def close(self) -> None:
         self._stop()
@@ -63,7 +67,8 @@ class SpanExport:
 
     def _export(self, record: Record) -> None:
         try:
-            spans = self._make_spans(record)
+            # In the caller's context, where its span and its baggage are, whichever thread this is.
+            spans = record.context.copy().run(self._make_spans, record)
         except Exception:
             spans = self._api.INVALID_SPAN, self._api.INVALID_SPAN
             if not self._has_failed:
@@ -79,9 +84,7 @@ class SpanExport:
 
     def _make_spans(self, record: Record) -> "tuple[Span, Span]":
         """Gives the request's span and its caller's, with nothing left of them but their ids."""
-        current = self._api.INVALID_SPAN
-        if record.context is not None:
-            current = record.context.copy().run(self._api.get_current_span)
+        current = self._api.get_current_span()
         parent, outer = current, None if record.parent is None else self._exported.get(record.parent)
         # A span that the op opened around its call is nearer than the op's request.
         if outer and current.get_span_context() in (outer[1].get_span_context(), self._api.INVALID_SPAN_CONTEXT):
@@ -133,4 +136,11 @@ def export_spans(tracer_provider: "TracerProvider | None" = None) -> SpanExport:
     return export
 
 
+def _after_fork() -> None:
+    """The parent exports its own requests, and one of its threads may have held a lock."""
+    for export in list(_latest.values()):
+        export._forget_requests()
+
+
 _latest: "weakref.WeakValueDictionary[int, SpanExport]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_after_fork)
