@@ -1,3 +1,4 @@
+import contextvars
 import dataclasses
 import itertools
 import signal
@@ -86,6 +87,22 @@ def test_names_stay_text(simulated):
 def test_a_function_is_never_fused_or_run_beside_itself_unasked():
     steps = {"plain": ds.op(same), "locked": ds.op(same, replicas=1), "fused": ds.op(same, batch=4)}
     assert [(axis.name, axis.argument) for axis in axes_of(steps, UNASKED)] == [("fused", "batch")]
+
+
+def test_a_step_that_was_declared_again_is_the_one_tuned(simulated):
+    embed = ds.op(double, name="embed", batch=4)
+    step = chain(ds.pipeline(lambda x: embed(x)))
+    step(ROWS[0])
+    embed = ds.op(double, name="embed", batch=2)
+    tuning = ds.tune(step, ROWS, callers=64, batch=[64], progress=False)
+    assert tuning.settings["embed"]["batch"] == ds.Batch(64)
+    step.close()
+
+
+def test_trials_see_the_callers_context(brief):
+    factor = contextvars.ContextVar("factor")
+    factor.set(2)
+    assert ds.tune(ds.op(lambda x: x * factor.get()), ROWS, callers=2, progress=False).best.throughput > 0
 
 
 def test_a_real_model_is_tried_with_each_setting_and_a_progress_bar(brief, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Keeps a step busy from several threads, each making one call after another, and times the calls."""
 
+import contextvars
 import itertools
 import threading
 import time
@@ -48,7 +49,12 @@ def drive(step: Step[..., Any], samples: Sequence[tuple[Any, ...]], callers: int
             errors.append(error)
             stop.set()
 
-    threads = [threading.Thread(target=call_until_stopped, name="dagserve tune", daemon=True) for _ in range(callers)]
+    threads = [
+        threading.Thread(
+            target=contextvars.copy_context().run, args=[call_until_stopped], name="dagserve tune", daemon=True
+        )
+        for _ in range(callers)
+    ]
     began = time.perf_counter()
     try:
         for thread in threads:

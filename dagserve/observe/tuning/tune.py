@@ -16,7 +16,7 @@ from dagserve.observe.text import number, printable
 from dagserve.observe.tuning.bench import Bench
 from dagserve.observe.tuning.result import Trial, Tuning
 from dagserve.observe.tuning.search import Search
-from dagserve.observe.tuning.variants import Variants, axes_of, tunable
+from dagserve.observe.tuning.variants import Variants, axes_of, current_steps, tunable
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.checks import check_count, check_number
 from dagserve.runtime.service import Deadline
@@ -61,7 +61,7 @@ def tune(
             raise TypeError(f"{name} is a list of the values to try, as in [{values!r}]")
     calls = _as_calls(samples)
 
-    steps = step.stats().steps
+    steps = current_steps(step)
     axes = axes_of(steps, asked)
     with _progress_bar(step.name, budget, progress) as report:
         bench = Bench(Variants(step, steps), calls, Deadline.after(budget))

@@ -1,13 +1,13 @@
 """The settings worth trying on a step, and copies of the step that have them."""
 
 import importlib.util
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
 from dagserve.backends.predictor import Predictor
+from dagserve.backends.tensorflow.runtime import cores
 from dagserve.graph.spec import GraphSpec
 from dagserve.models.model import Model
 from dagserve.observe.settings import declared
@@ -37,6 +37,17 @@ class Axis:
     argument: str
     current: Any
     values: tuple[Any, ...]
+
+
+def current_steps(root: AnyStep) -> dict[str, AnyStep]:
+    """By name, the steps that its next call would use. `stats()` alone has those from before a name was rebound."""
+    seen, pending = set(), [root]
+    for step in pending:
+        if step not in seen:
+            seen.add(step)
+            step._graph()
+            pending += step._parts()
+    return dict(root.stats().steps)
 
 
 def axes_of(steps: Mapping[str, AnyStep], asked: Mapping[str, Sequence[Any] | None]) -> list[Axis]:
@@ -74,7 +85,7 @@ def _values(step: AnyStep, argument: str, asked: Sequence[Any] | None) -> Sequen
             return asked
         # A function that has always run alone may not be safe beside itself.
         replicas = tunable(step)["replicas"]
-        counts = sorted({*_doublings(max(_cores(), 4)), 2 * replicas}) if is_model or is_class or replicas > 1 else ()
+        counts = sorted({*_doublings(max(cores(), 4)), 2 * replicas}) if is_model or is_class or replicas > 1 else ()
         return [count for count in counts if count >= _fewest_replicas(settings)]
     if argument in ("threads", "backend") and isinstance(step, Model):
         if asked is not None:
@@ -82,7 +93,7 @@ def _values(step: AnyStep, argument: str, asked: Sequence[Any] | None) -> Sequen
         if isinstance(settings.get("backend", ""), str) and not isinstance(
             step.load_options.source, Predictor
         ):  # The user's own predictor takes neither.
-            return _doublings(_cores()) if argument == "threads" else _other_backends(step)
+            return _doublings(cores()) if argument == "threads" else _other_backends(step)
     return ()
 
 
@@ -111,10 +122,6 @@ def _other_backends(model: Model) -> list[str]:
     engines += ["tensorrt"] * ("cuda" in str(settings.get("device")))
     others = (engine for engine in engines if engine != settings.get("backend", native))
     return [engine for engine in others if any(map(importlib.util.find_spec, _ENGINE_MODULES.get(engine, [engine])))]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _doublings(most: int) -> list[int]:
