@@ -13,17 +13,24 @@ def _view(name: str) -> Any:
     return getattr(importlib.import_module("dagserve.observe.views"), name)
 
 
-def unique_names(names: Iterable[str]) -> list[str]:
+class Namer:
     """A name that comes again becomes `name_2`, `name_3` and so on."""
-    taken: dict[str, None] = {}
-    twins: Counter[str] = Counter()
-    for name in names:
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._twins: Counter[str] = Counter()
+
+    def unique(self, name: str) -> str:
         key = name
-        while key in taken:
-            twins[name] += 1
-            key = f"{name}_{twins[name] + 1}"
-        taken[key] = None
-    return list(taken)
+        while key in self._taken:
+            self._twins[name] += 1
+            key = f"{name}_{self._twins[name] + 1}"
+        self._taken.add(key)
+        return key
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    return list(map(Namer().unique, names))
 
 
 class StepStats(dict[str, NodeStats]):

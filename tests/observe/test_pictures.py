@@ -1,3 +1,4 @@
+import functools
 import html
 import itertools
 import random
@@ -167,3 +168,11 @@ def test_no_nodes_overlap_and_no_edge_crosses_a_node(seed, count):
         for (x, top), (next_x, bottom) in itertools.pairwise(route):
             stretch = min(x, next_x), top + 1e-6, max(x, next_x), bottom - 1e-6
             assert not any(meet(stretch, box) for box in boxes.values())
+
+
+def test_long_edges_from_one_node_are_drawn_as_one_line():
+    def drawn(count):
+        step = ds.op(max)
+        return ds.pipeline(lambda x: functools.reduce(lambda value, _: step(value, x), range(count), x)).to_svg()
+
+    assert len(drawn(300)) < 12 * len(drawn(30))

@@ -5,7 +5,7 @@ Layers run down the y axis. The caller swaps the axes for a picture that runs to
 
 import itertools
 import statistics
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 import attrs
@@ -32,12 +32,12 @@ def lay_out(sizes: Mapping[str, Point], edges: Iterable[tuple[str, str]]) -> Lay
     graph.add_nodes_from(sizes)
     graph.add_edges_from(edges, least=1, pull=1)
     depths = {node: int(depth) for node, depth in _solve(graph).items()}
-    paths = {(source, target): _path(source, target, depths) for source, target in graph.edges}
+    paths = dict(_paths(graph, depths))
     layered = nx.DiGraph()
     layered.add_nodes_from(graph)
-    for path in paths.values():
+    for (_, target), path in paths.items():
         nx.add_path(layered, path)
-        depths.update(zip(path, itertools.count(depths[path[0]])))
+        depths.update(zip(reversed(path), itertools.count(depths[target], -1)))
     layers = _order(layered, depths)
     extents: dict[Hashable, Point] = {node: sizes.get(node, (0, 0)) for node in layered}
     across = _spread(layered, layers, extents)
@@ -55,16 +55,23 @@ def lay_out(sizes: Mapping[str, Point], edges: Iterable[tuple[str, str]]) -> Lay
     routes = {}
     for (source, target), path in paths.items():
         points = [(across[node], y) for node in path for y in bands[depths[node]]]
-        points[0] = across[source], corners[source][1] + sizes[source][1]
+        if path[0] == source:
+            points[0] = across[source], corners[source][1] + sizes[source][1]
         points[-1] = across[target], corners[target][1]
         routes[source, target] = points
     width = max(across[node] + extents[node][0] / 2 for node in layered)
     return Layout((width, bands[-1][1]), corners, routes)
 
 
-def _path(source: str, target: str, depths: Mapping[Hashable, int]) -> list[Hashable]:
-    """An edge takes a place in each layer that it passes. Edges from one source share those, and run as one line."""
-    return [source, *((source, depth) for depth in range(depths[source] + 1, depths[target])), target]
+def _paths(graph: nx.DiGraph, depths: Mapping[Hashable, int]) -> Iterator[tuple[tuple[str, str], list[Hashable]]]:
+    """A source's longest edge takes a place in each layer that it passes. Its other edges branch off that line."""
+    for source, targets in graph.succ.items():
+        if targets:
+            furthest = max(targets, key=depths.__getitem__)
+            line = [source, *((source, depth) for depth in range(depths[source] + 1, depths[furthest]))]
+            for target in targets:
+                start = line if target == furthest else [line[depths[target] - depths[source] - 1]]
+                yield (source, target), [*start, target]
 
 
 def _order(layered: nx.DiGraph, depths: Mapping[Hashable, int]) -> list[list[Hashable]]:

@@ -4,7 +4,7 @@ Each node has a `label`, a `kind` and a list of `details`. One that is a step al
 once there has been traffic) and `graph` (if it is made of other steps).
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -21,7 +21,7 @@ from dagserve.steps.combinators import Fallback, Switch
 from dagserve.steps.experiment import Experiment
 from dagserve.steps.shadow import Shadow
 from dagserve.steps.step import Options, Step
-from dagserve.steps.views import unique_names
+from dagserve.steps.views import Namer
 
 AnyStep: TypeAlias = Step[..., Any]
 
@@ -38,7 +38,7 @@ def graph_of(step: AnyStep) -> nx.DiGraph:
     else:
         key = builder.add_step(graph, step, step.name, ())
         if isinstance(model := graph.nodes[key]["step"], Model):
-            _add_tensors(graph, key, model)
+            builder.add_tensors(graph, key, model)
     builder.mark_repeats()
     return graph
 
@@ -59,10 +59,11 @@ class _Builder:
         stats = root.stats()
         self._shares = {stats.steps[name]: share for name, share in stats.shares().items()}
         self._nodes: list[dict[str, Any]] = []
+        self._namers: dict[nx.DiGraph, Namer] = defaultdict(Namer)
 
     def add_wiring(self, graph: nx.DiGraph, spec: GraphSpec, outer: tuple[AnyStep, ...]) -> None:
         """Nodes that only index or pack values are left out, and edges run through them."""
-        sources = [[_add_node(graph, name, "input")] for name in spec.parameters.names]
+        sources = [[self._add_node(graph, name, "input")] for name in spec.parameters.names]
         for node in spec.nodes:
             reads = list(
                 dict.fromkeys(key for each in node.arguments if isinstance(each, int) for key in sources[each])
@@ -74,7 +75,7 @@ class _Builder:
                 key = self.add_step(graph, node.step, node.name, outer)
                 graph.add_edges_from((source, key) for source in reads)
                 sources.append([key])
-        result = _add_node(graph, "result", "output")
+        result = self._add_node(graph, "result", "output")
         graph.add_edges_from((source, result) for source in sources[spec.output])
 
     def add_step(self, graph: nx.DiGraph, step: AnyStep, label: str, outer: tuple[AnyStep, ...], *details: str) -> str:
@@ -88,7 +89,7 @@ class _Builder:
             details = (step.name, *details)
         elif label.startswith(f"{kind}("):
             label = kind  # Its parts are drawn inside it, and need no naming twice.
-        key = _add_node(graph, label, kind, *details, *_describe_settings(step))
+        key = self._add_node(graph, label, kind, *details, *_describe_settings(step))
         node = graph.nodes[key]
         node["step"] = step
         self._nodes.append(node)
@@ -107,6 +108,19 @@ class _Builder:
                 self.add_step(inside, part, part.name, (*outer, step), *role)
         return key
 
+    def add_tensors(self, graph: nx.DiGraph, key: str, model: Model) -> None:
+        try:
+            inputs, outputs = model.inputs, model.outputs
+        except Error as error:
+            graph.nodes[key]["details"] += ["does not load:", str(error)]
+            return
+        graph.add_edges_from(
+            (self._add_node(graph, name, "input", _tensor(spec)), key) for name, spec in inputs.items()
+        )
+        graph.add_edges_from(
+            (key, self._add_node(graph, name, "output", _tensor(spec))) for name, spec in outputs.items()
+        )
+
     def mark_repeats(self) -> None:
         """Time is counted by step, so the nodes of one step show the same share."""
         uses = Counter(node["step"] for node in self._nodes)
@@ -114,11 +128,10 @@ class _Builder:
             if "share" in node and uses[node["step"]] > 1:
                 node["details"].append(f"{uses[node['step']]} nodes together:")
 
-
-def _add_node(graph: nx.DiGraph, label: str, kind: str, *details: str) -> str:
-    key = unique_names([*graph, label])[-1] if label in graph else label
-    graph.add_node(key, label=label, kind=kind, details=list(details))
-    return key
+    def _add_node(self, graph: nx.DiGraph, label: str, kind: str, *details: str) -> str:
+        key = self._namers[graph].unique(label)
+        graph.add_node(key, label=label, kind=kind, details=list(details))
+        return key
 
 
 def _roles(step: AnyStep) -> Sequence[tuple[str, ...]] | None:
@@ -145,16 +158,6 @@ def _briefly(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(_briefly, value))
     return str(value) if isinstance(value, str | int | float) else getattr(value, "__name__", type(value).__name__)
-
-
-def _add_tensors(graph: nx.DiGraph, key: str, model: Model) -> None:
-    try:
-        inputs, outputs = model.inputs, model.outputs
-    except Error as error:
-        graph.nodes[key]["details"] += ["does not load:", str(error)]
-        return
-    graph.add_edges_from((_add_node(graph, name, "input", _tensor(spec)), key) for name, spec in inputs.items())
-    graph.add_edges_from((key, _add_node(graph, name, "output", _tensor(spec))) for name, spec in outputs.items())
 
 
 def _tensor(spec: TensorSpec) -> str:
