@@ -52,7 +52,9 @@ def _is_listening(port):
 
 
 def json_body(x):
-    return json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": x.shape, "data": x.ravel().tolist()}]}).encode(), {}
+    return json.dumps(
+        {"inputs": [{"name": "x", "datatype": "FP32", "shape": x.shape, "data": x.ravel().tolist()}]}
+    ).encode(), {}
 
 
 def binary_head(x):
@@ -81,7 +83,14 @@ def wrk(server, path, body, headers, connections):
         lines = ['wrk.method = "POST"', 'wrk.body = io.open("body", "rb"):read("*a")']
         lines += [f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items()]
         Path(folder, "post.lua").write_text("\n".join(lines))
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{SECONDS}s", "-spost.lua", f"http://{HOST}:{server.port}{path}"]
+        command = [
+            "wrk",
+            "-t1",
+            f"-c{connections}",
+            f"-d{SECONDS}s",
+            "-spost.lua",
+            f"http://{HOST}:{server.port}{path}",
+        ]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
     assert "Non-2xx" not in report and "Socket errors" not in report, report
     return 1 / float(re.search(r"Requests/sec:\s*(\S+)", report)[1])
@@ -96,7 +105,12 @@ def beside_mosec(ours):
         loads = {
             "mosec": (mosec, "/inference", *json_body(row)),
             "JSON": (ours, INFER, *json_body(row)),
-            "TensorFlow Serving's JSON": (ours, "/v1/models/mlp:predict", json.dumps({"instances": row.tolist()}).encode(), {}),
+            "TensorFlow Serving's JSON": (
+                ours,
+                "/v1/models/mlp:predict",
+                json.dumps({"instances": row.tolist()}).encode(),
+                {},
+            ),
             "Binary REST": (ours, INFER, head + row.tobytes(), headers),
             "JSON through ds.asgi on uvicorn": (uvicorn, INFER, *json_body(row)),
         }

@@ -37,3 +37,8 @@ def infer(server, model, parameters=None, **inputs):
     if status != 200:
         return status, reply["error"]
     return {each["name"]: np.array(each["data"], object).reshape(each["shape"]).tolist() for each in reply["outputs"]}
+
+
+def pending(step):
+    """How many calls the step has admitted and not finished."""
+    return step._door.entrance.pending

@@ -1,0 +1,205 @@
+"""A server's life: starting, its safety settings, and every way of stopping."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import trustme
+
+import dagserve as ds
+from tests.core.support import PATIENCE, ROOT, Hold, double, eventually, run_python
+from tests.serving.raw_http import Wire, post
+from tests.serving.support import fetch, infer, infer_body, pending
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_it_listens_on_loopback_and_leaves_its_steps_usable():
+    step = ds.op(double)
+    with ds.serve(step, port=0) as server:
+        assert server._http._listener.getsockname() == ("127.0.0.1", server.port)
+        assert (infer(server, "double", x=2), server.grpc_port, server.wait(0)) == ({"output": 4}, None, False)
+        assert server.url in repr(server)
+    server.close()
+    assert server.wait() and not is_listening(server.port)
+    assert (step(3), step.stats()["double"].calls) == (6, 2)
+    with ds.serve(step, port=server.port) as again:
+        assert infer(again, "double", x=1) == {"output": 2}
+
+
+def test_it_starts_and_stops_inside_a_running_loop_as_in_a_notebook():
+    async def cell():
+        with ds.serve({"double": double}, port=0) as server:
+            return infer(server, "double", x=2)
+
+    assert asyncio.run(cell()) == {"output": 4}
+
+
+def test_a_start_that_fails_says_why_and_frees_the_port(serve, tmp_path):
+    taken = serve(double).port
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free = probe.getsockname()[1]
+    for steps, arguments, kind, cause in [
+        (double, {"port": taken}, ds.Error, f"port {taken}: Address already in use"),
+        (double, {"grpc_port": taken}, ds.Error, str(taken)),
+        ({"m": ds.Model(tmp_path / "absent")}, {}, ds.ModelError, "absent"),
+        ({"m": 3}, {}, TypeError, "name: step"),
+        ([double], {}, TypeError, "name: step"),
+        (double, {"port": 70_000}, ValueError, "0 to 65535"),
+        (double, {"host": ""}, ValueError, "host is empty"),
+        (double, {"token": ""}, ValueError, "not empty"),
+        (double, {"tls_key": tmp_path}, ValueError, "needs tls_cert"),
+        (double, {"tls_cert": tmp_path / "absent.pem"}, ds.Error, "absent.pem"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            ds.serve(steps, **{"port": free} | arguments)
+        assert not is_listening(free)
+
+
+def test_a_token_guards_all_but_health(serve):
+    server = serve({"double": double}, token="s3cret")
+    for path in (
+        "/v2",
+        "/v2/models/double",
+        "/v2/models/absent",
+        "/v1/models/double",
+        "/metrics",
+        "/v2/models/health/ready",
+    ):
+        for offered in {}, {"Authorization": "Bearer s3cre"}, {"Authorization": "Basic s3cret"}:
+            assert fetch(server, path, headers=offered)[0] == 401
+    assert fetch(server, "/v2/health/ready")[0] == fetch(server, "/v2/health/live")[0] == 200
+    assert fetch(server, "/v2/models/double/infer", infer_body(x=1), {"Authorization": "bearer s3cret"})[0] == 200
+
+
+def test_tls(serve, tmp_path):
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(context)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    server = serve({"double": double}, tls_cert=tmp_path / "both.pem")
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
+    for size in 1, 200_000:
+        body = json.dumps(infer_body(x=np.arange(size))).encode()
+        with opener.open(f"{server.url}/v2/models/double/infer", body) as reply:
+            assert json.load(reply)["outputs"][0]["data"] == list(range(0, 2 * size, 2))
+    with pytest.raises(OSError):
+        fetch(server, "/v2")
+
+
+def test_closing_finishes_what_has_begun_to_arrive():
+    hold = Hold()
+    server, request = ds.serve({"held": hold}, port=0), post("held", value=2)
+    with Wire(server, request[:-1]) as arriving, Wire(server) as idle, Wire(server, post("held", value=1)) as running:
+        hold.wait_for()
+        closing = threading.Thread(target=server.close)
+        closing.start()
+        assert idle.has_ended() and not is_listening(server.port)
+        arriving.send(request[-1:])
+        hold.release()
+        assert (running.data(), arriving.data(), running.headers["connection"]) == ([1], [2], "close")
+        closing.join()
+
+
+def test_closing_past_its_timeout_says_so():
+    hold = Hold()
+    server = ds.serve({"held": hold}, port=0)
+    with Wire(server, post("held", value=1)) as stuck:
+        hold.wait_for()
+        server.close(timeout=0)
+        assert stuck.refusal() == (503, "the server stopped before this request finished")
+    hold.release()
+
+
+SERVER = """
+import sys, dagserve as ds
+def ask(x):
+    print("inside", flush=True)
+    return x + int(sys.stdin.readline())
+server = ds.serve(ask, port=0)
+print(server.port, flush=True)
+server.wait()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_finishes_admitted_requests_and_exits_cleanly(number):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=ROOT, text=True, **pipes) as process:
+        try:
+            process.port = int(process.stdout.readline())
+            with Wire(process, post("ask", x=1)) as wire:
+                assert process.stdout.readline() == "inside\n"
+                os.kill(process.pid, number)
+                eventually(lambda: not is_listening(process.port))
+                assert process.communicate("10\n", PATIENCE) == ("", "")
+                assert (wire.data(), process.returncode) == ([11], 0)
+        finally:
+            process.kill()
+
+
+def test_a_forked_child_neither_closes_the_server_nor_keeps_its_sockets_open():
+    source = """
+import os, sys, warnings, dagserve as ds
+from tests.serving.raw_http import Wire, post
+import socket
+warnings.simplefilter("ignore", DeprecationWarning)
+server = ds.serve({"same": lambda x: x}, port=0)
+if not os.fork():
+    sys.exit()
+os.wait()
+wire = Wire(server, post("same", x=1))
+print(wire.data())
+reader, writer = os.pipe()
+if not os.fork():
+    os.close(writer)
+    os._exit(len(os.read(reader, 1)))
+server.close()
+print(wire.has_ended(), socket.socket().connect_ex(("127.0.0.1", server.port)) != 0)
+ds.serve({"never closed": abs}, port=server.port)
+"""
+    assert run_python("-c", source) == "[1]\nTrue True\n"
+
+
+def test_a_missing_extra_is_named():
+    source = """
+import sys, dagserve as ds
+sys.modules.update(dict.fromkeys(["httptools", "jiter", "orjson", "grpc", "uvloop", "prometheus_client"]))
+for start in ds.serve, ds.asgi:
+    try:
+        start(abs)
+    except ds.Error as error:
+        print("dagserve[serve]" in str(error))
+"""
+    assert run_python("-c", source) == "True\nTrue\n"
+
+
+def test_every_protocol_and_a_local_caller_share_one_batch(serve):
+    import tritonclient.grpc as triton
+
+    hold = Hold()
+    step = ds.op(lambda x: hold(x), batch=8, name="held")
+    server, first = serve({"held": step}, grpc_port=0), hold.occupy(step, np.array([0.0]))
+    with triton.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client, ThreadPoolExecutor(3) as callers:
+        x = triton.InferInput("x", [1], "FP64").set_data_from_numpy(np.array([3.0]))
+        futures = [
+            callers.submit(lambda: infer(server, "held", x=[1.0])["output"]),
+            callers.submit(lambda: fetch(server, "/v1/models/held:predict", {"instances": [2.0]})[1]["predictions"]),
+            callers.submit(lambda: client.infer("held", [x]).as_numpy("output")),
+            step.submit(np.array([4.0])),
+        ]
+        eventually(lambda: pending(step) == 5)
+        assert [list(each) for each in hold.finish([first, *futures])] == [[0], [1], [2], [3], [4]]
+    assert step.stats()["held"].batch_sizes == {1: 1, 4: 1}
