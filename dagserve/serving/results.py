@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from dagserve.backends.predictor import TensorSpec
 from dagserve.graph.spec import GraphSpec
 from dagserve.serving.parameters import declared, read_annotation, resolved
@@ -69,10 +71,15 @@ def _leaves(value: Any, name: str | None) -> Iterator[tuple[str | None, Any]]:
         yield from _leaves(part, str(key) if name is None else f"{name}.{key}")
 
 
+def _is_row(item: Any) -> bool:
+    """A list of `(x, y)` is a matrix, and a list of `(label, score)` is two columns."""
+    return type(item) is tuple and len(set(map(type, item))) == 1 and np.isscalar(item[0])
+
+
 def _parts(value: Any, name: str | None) -> Mapping[Any, Any] | None:
     if isinstance(value, list):  # A list of records, as from `ds.each`, gives one column for each of their parts.
         first = _parts(value[0], name) if value else None
-        if first is None:
+        if first is None or _is_row(value[0]):
             return None
         rows = [_parts(row, name) for row in value]
         if any(row is None or row.keys() != first.keys() for row in rows):

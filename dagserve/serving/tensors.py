@@ -98,6 +98,9 @@ def as_tensor(name: str, value: Any) -> Tensor:
             tensor = np.asarray(tensor.tolist())
             if tensor.dtype.kind in "OSUT":
                 raise ValueError("it must hold only numbers or only strings")
+        is_rounded = tensor.dtype == np.float64 and isinstance(value, list) and (abs(tensor) >= 2**53).any()
+        if is_rounded and any(type(item) is int and item != float(item) for item in np.array(value, object).flat):
+            raise ValueError("no one type holds all its numbers exactly")
     except ValueError as cause:
         raise TypeError(f"{name!r} is a {type(value).__name__} that makes no tensor: {cause}") from None
     return tensor if tensor.dtype.isnative else tensor.astype(tensor.dtype.newbyteorder())

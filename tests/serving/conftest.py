@@ -12,6 +12,8 @@ def serve():
 
         def start(steps, **arguments):
             server = ds.serve(steps, port=0, **arguments)
+            for served in server._gateway.served.values():  # A logged traceback would keep them alive.
+                servers.callback(served.step.close)
             servers.callback(server.close, 5)
             return server
 

@@ -98,7 +98,7 @@ def test_combinators_take_a_key_and_their_first_steps_inputs(serve):
         ([1, "a"], "only numbers or only strings"),
         (["a", None], "only numbers or only strings"),
         ([[1], [2, 3]], "makes no tensor"),
-        ([2**63, -1], "makes no tensor"),
+        ([2**63 + 1, -1], "makes no tensor"),
         ([{"a": 1}, {"b": 1}], "the same keys"),
         ({"a.b": 1, "a": {"b": 2}}, "two parts named 'a.b'"),
         (object(), "makes no tensor"),

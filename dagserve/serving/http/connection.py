@@ -17,6 +17,13 @@ _LINGER = 5.0  # Closing on unread bytes would reset the connection before the c
 _PROGRESS = 2**16  # A client that moves less than this in `idle_timeout` has stalled.
 
 
+def _ends_soon(request: Request) -> bool:
+    """Whether to read past a refused request's body, and so keep the connection."""
+    headers = request.headers
+    is_open_ended = b"expect" in headers or b"transfer-encoding" in headers
+    return not is_open_ended and int(headers.get(b"content-length", 0)) <= SMALL_BODY
+
+
 class Connection(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
     _task: asyncio.Task[None]
@@ -64,16 +71,14 @@ class Connection(asyncio.BufferedProtocol):
         try:
             self._reader.feed(self._scratch[:nbytes])
         except Fault as fault:
-            self._give_up(fault)
+            return self._give_up(fault)
+        exchange = self._reader.exchange
+        if exchange is not None and exchange.fault is not None and not _ends_soon(exchange.request):
+            self._give_up(exchange.fault)
 
     def on_head(self, exchange: Exchange) -> None:
-        headers = exchange.request.headers
-        is_waiting = headers.get(b"expect", b"").lower() == b"100-continue"
-        if exchange.fault is None:
-            if is_waiting and not self._queue and self._is_reading:
-                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        elif is_waiting or b"transfer-encoding" in headers or int(headers.get(b"content-length", 0)) > SMALL_BODY:
-            self._give_up(exchange.fault)
+        if b"expect" in exchange.request.headers and exchange.fault is None and not self._queue and self._is_reading:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_request(self, exchange: Exchange) -> None:
         if not self._is_reading:
@@ -177,7 +182,7 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.close()
 
     def abort(self) -> None:
-        if self._queue and not self._is_backed_up:
+        if self._queue and not self._is_backed_up and not self._task.done():
             fault = Fault("the server stopped before this request finished", Status.UNAVAILABLE)
             self._write(self._queue[0].request, Response.refusing(fault), True)
             self._shut_down()
