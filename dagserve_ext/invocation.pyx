@@ -8,7 +8,7 @@ from cpython.contextvars cimport get_value_no_default
 from dagserve_ext.calls cimport expired, pace, runs_serially
 from dagserve_ext.deadlock cimport shared_loop, start_waiting, stop_waiting
 from dagserve_ext.pool cimport Task
-from dagserve_ext.threads cimport now
+from dagserve_ext.threads cimport NEVER, now
 
 # Ops that run on no thread of ours find their call here.
 cdef object _launched = ContextVar("dagserve_call")
@@ -168,6 +168,17 @@ cdef class Invocation(Call):
 
     def resolve(self, value, error):
         self.conclude(value, error, None)
+
+    def seconds_left(self):
+        """Until nobody waits for the result, or None. A batch has no deadline itself, and lasts for its last call."""
+        cdef Call call, parent = self.parent
+        deadline = self.scope.deadline
+        if deadline == NEVER and parent is not None and parent.runner is None and parent.scope.context is None:
+            deadline = max([call.scope.deadline for call in parent.superiors()], default=NEVER)
+        return None if deadline == NEVER else (deadline - now()) / 1e9
+
+    def request_priority(self):
+        return self.scope.priority
 
     def may_be_awaited_by_an_op(self):
         return self.scope.depth > 0 or self.held is not None

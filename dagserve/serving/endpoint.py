@@ -7,7 +7,16 @@ import attrs
 import numpy as np
 
 from dagserve.backends.predictor import TensorSpec
+from dagserve.models.model import Model
 from dagserve.serving.faults import Fault
+from dagserve.serving.formed_calls import (
+    Arguments,
+    CallChecker,
+    as_model_inputs,
+    lone_or_named,
+    pack_result,
+    unpack_call,
+)
 from dagserve.serving.parameters import declared, parameters_of
 from dagserve.serving.results import LONE_OUTPUT, outputs_of, tensors_of
 from dagserve.serving.tensors import Tensor
@@ -22,6 +31,8 @@ PREDICT = "tensorflow/serving/predict"
 class Answer:
     outputs: dict[str, Tensor]
     version: int
+    form: str | None = None
+    """How the outputs make up the result, if the request had a form."""
 
 
 class Endpoint:
@@ -34,6 +45,8 @@ class Endpoint:
     signature = DEFAULT_SIGNATURE
     method = PREDICT
     version = 1
+    checker: CallChecker | None = None
+    """For the calls of a `Remote`. A model has none, as it takes and gives nothing but tensors by name."""
 
     def __init__(self, step: Step[..., Any]) -> None:
         self.step = step
@@ -43,6 +56,8 @@ class Endpoint:
         self.outputs = outputs_of(step)
         self._is_experiment = isinstance(inner, Experiment)
         self._lone_name = next(iter(declared(inner, "outputs") or [LONE_OUTPUT]))
+        if not isinstance(inner, Model):
+            self.checker = CallChecker(step, self._parameters)
 
     @property
     def required(self) -> list[str]:
@@ -105,18 +120,39 @@ class Inference:
     priority: float | None = None
     checks_shapes: bool = True
     """TensorFlow Serving leaves that to TensorFlow."""
+    form: object = None
+    """How the inputs make up the arguments. Only a `Remote` sends one, and it gets one back."""
 
     async def run(self) -> Answer:
         """Cancelling it drops the work that has not begun."""
-        args, kwargs = self.endpoint.arguments(self)
-        return self._select(self.endpoint.answer(await self._step().acall(*args, **kwargs)))
+        args, kwargs = self._arguments()
+        return self._answer(await self._step().acall(*args, **kwargs))
 
     def wait(self, on_disconnect: Callable[[Callable[[], object]], object]) -> Answer:
         """The same from a thread. `on_disconnect` is given the function to call if the client goes."""
-        args, kwargs = self.endpoint.arguments(self)
+        args, kwargs = self._arguments()
         future = self._step().submit(*args, **kwargs)
         on_disconnect(getattr(future, "abandon", future.cancel))
-        return self._select(self.endpoint.answer(future.result()))
+        return self._answer(future.result())
+
+    def _arguments(self) -> Arguments:
+        endpoint = self.endpoint
+        if self.form is not None:
+            arguments = unpack_call(self.form, self.inputs)
+            if endpoint.checker is not None:
+                return endpoint.checker.fit(*arguments)
+            self.inputs = as_model_inputs(endpoint.inputs, arguments)
+        return endpoint.arguments(self)
+
+    def _answer(self, result: Any) -> Answer:
+        endpoint, version = self.endpoint, self.endpoint.version
+        if self.form is None:
+            return self._select(endpoint.answer(result))
+        if endpoint.checker is None:
+            answer = endpoint.answer(result)
+            result, version = lone_or_named(answer.outputs), answer.version
+        form, outputs = pack_result(result)
+        return Answer(outputs, version, form)
 
     def _step(self) -> Step[..., Any]:
         step = self.endpoint.step

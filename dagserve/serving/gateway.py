@@ -1,6 +1,7 @@
 """What every port of a server shares: the steps by name, the limits and the token."""
 
 import hmac
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -25,8 +26,7 @@ class Gateway:
         for name, step in steps.items():
             if not isinstance(name, str) or not name or not name.isprintable() or not callable(step):
                 raise TypeError(f"steps are served as {{name: step}}, but one is {name!r}: {step!r}")
-        if token is not None and not (isinstance(token, str) and token.isascii() and token.split() == [token]):
-            raise ValueError("a token is ASCII text, not empty and without spaces")
+        check_token(token)
         self.limits, self.budget = limits, Budget(limits.max_buffered_bytes)
         self.is_draining = False
         self.replies: Counter[tuple[str, int | str]] = Counter()  # By transport and status.
@@ -58,6 +58,11 @@ class Gateway:
     def close(self) -> None:
         for each in self.served.values():
             each.close()
+
+
+def check_token(token: object) -> None:
+    if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
+        raise ValueError("a token is ASCII text, not empty and without spaces")
 
 
 def version_number(text: str | None) -> int | None:

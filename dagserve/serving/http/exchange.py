@@ -45,7 +45,7 @@ class Exchange:
             self._hold("the body", length)
             self.missing = length
             if length > SMALL_BODY:
-                self.request.body = self.room = _ending_aligned(length)
+                self.request.body = self.room = ending_aligned(length)
 
     def receive(self, piece: bytes) -> None:
         if self.fault is not None:
@@ -139,7 +139,7 @@ def _seconds(header: bytes) -> float:
     return seconds
 
 
-def _ending_aligned(size: int) -> memoryview:
+def ending_aligned(size: int) -> memoryview:
     """Binary tensors follow JSON of any length, and end with the body."""
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -(block.ctypes.data + size) % _ALIGNMENT

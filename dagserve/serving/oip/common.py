@@ -1,10 +1,13 @@
 """What the protocol says alike over REST and gRPC: metadata, and a request's parameters."""
 
+import contextlib
 import importlib.metadata
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from dagserve.backends.predictor import TensorSpec
+from dagserve.serving import forms
 from dagserve.serving.endpoint import Endpoint, Inference
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.gateway import Gateway
@@ -18,7 +21,7 @@ def server_metadata() -> dict[str, Any]:
     return {
         "name": "dagserve",
         "version": _version(),
-        "extensions": ["binary_tensor_data", "model_configuration", "schedule_policy"],
+        "extensions": ["binary_tensor_data", "model_configuration", "schedule_policy", forms.EXTENSION],
     }
 
 
@@ -95,6 +98,16 @@ def apply_parameters(inference: Inference, parameters: Mapping[str, Any]) -> Non
         inference.timeout = seconds if inference.timeout is None else min(seconds, inference.timeout)
     if priority := _count(parameters, "priority"):
         inference.priority = 1 / priority
+    if forms.PRIORITY in parameters:
+        inference.priority = _number(parameters, forms.PRIORITY)
+    inference.form = parameters.get(forms.FORM)
+
+
+def _number(parameters: Mapping[str, Any], name: str) -> float:
+    with contextlib.suppress(ValueError):
+        if type(text := parameters[name]) is str and not math.isnan(number := float(text)):
+            return number
+    raise Fault(f"the parameter {name!r} must be a number as text")
 
 
 def _count(parameters: Mapping[str, Any], name: str) -> int:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from dagserve.serving.endpoint import Endpoint, Inference
 from dagserve.serving.faults import Fault, Status
+from dagserve.serving.forms import FORM
 from dagserve.serving.gateway import Gateway, version_number
 from dagserve.serving.http.messages import Request, Response, Route
 from dagserve.serving.oip import common
@@ -104,6 +105,8 @@ async def _infer(gateway: Gateway, served: Served, version: int | None, request:
     reply: dict[str, Any] = {"model_name": served.name, "model_version": str(answer.version)}
     if identifier is not None:
         reply["id"] = identifier
+    if answer.form is not None:
+        reply["parameters"] = {FORM: answer.form}
     reply["outputs"] = [
         write_tensor(name, tensor, blobs if wanted.get(name, is_binary) else None)
         for name, tensor in answer.outputs.items()
