@@ -4,14 +4,13 @@ import atexit
 import contextlib
 import os
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from dagserve.errors import Error
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.server import HttpServer
+from dagserve.serving.listener import bind
 from dagserve.serving.tls import Tls
 
 GRACE = 30.0
@@ -37,7 +36,7 @@ class Server:
         context, secure = (None, "") if tls is None else (tls.context(), "s")
         named = f"[{host}]" if ":" in host else host
         with contextlib.ExitStack() as on_failure:
-            listener = on_failure.enter_context(_bind(host, port))  # First, so a taken port costs no model's load.
+            listener = on_failure.enter_context(bind(host, port))  # First, so a taken port costs no model's load.
             self.port = listener.getsockname()[1]
             self.url = f"http{secure}://{named}:{self.port}"
             self._gateway = on_failure.enter_context(contextlib.closing(start_steps()))
@@ -87,15 +86,6 @@ class Server:
     def __repr__(self) -> str:
         where = "closed" if self._closed.is_set() else f"at {' and '.join(filter(None, [self.url, self.grpc_url]))}"
         return f"<dagserve.Server of {list(self._gateway.served)}, {where}>"
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    if not host:
-        raise ValueError("host is empty; give '0.0.0.0' to listen on every interface")
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as cause:
-        raise Error(f"cannot listen on {host} port {port}: {cause.strerror}") from None
 
 
 @contextlib.contextmanager

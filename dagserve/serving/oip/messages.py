@@ -51,6 +51,7 @@ messages = Schema(
         "ModelInferRequest": f"""
             {_CALL}, 5 inputs [InferTensor], 6 outputs [WantedOutput], {RAW_INPUTS} raw_input_contents [bytes]""",
         "ModelInferResponse": f"{_CALL}, 5 outputs [InferTensor], {RAW_OUTPUTS} raw_output_contents [bytes]",
+        "Identified": "3 id string",  # Of a request, only what a failure's reply needs.
         "ModelStreamInferResponse": "1 error_message string, 2 infer_response ModelInferResponse",
         "ModelConfigRequest": _MODEL,
         "ModelConfigResponse": "1 config ModelConfig",

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable
 
 from dagserve.backends.wire import read_fields
+from dagserve.serving.faults import Fault, Status
+from dagserve.serving.limits import Limits
 from dagserve.serving.rpc.schema import Message
 from dagserve.serving.tensors import Buffer
 
@@ -12,9 +14,15 @@ _WORTH_SPLITTING = 2**16
 _MOST_FIELDS = 2**10
 
 
-def parse_apart(kind: Message, data: bytes, number: int) -> tuple[Message, list[Buffer]]:
+def parse_apart(kind: Message, data: bytes, number: int, limits: Limits | None = None) -> tuple[Message, list[Buffer]]:
     """A message of the class `kind`, and the items of its repeated bytes field `number`, perhaps as views of `data`."""
-    rest, items = _split(data, number) if len(data) >= _WORTH_SPLITTING else (data, [])
+    most = len(data) if limits is None else limits.max_json_bytes  # Like JSON, it grows many times as it is parsed.
+    rest, items = _split(data, number) if len(data) > min(_WORTH_SPLITTING, most) else (data, [])
+    if len(rest) > most:
+        raise Fault(
+            f"raw contents aside, the message is over max_json_bytes, which is {most}; send the tensors raw",
+            Status.TOO_LARGE,
+        )
     message = kind.FromString(rest)
     return message, [*items, *getattr(message, kind.DESCRIPTOR.fields_by_number[number].name)]
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from dagserve.serving.endpoint import Inference
+from dagserve.serving.faults import Fault
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.rpc.schema import Message
 
@@ -19,6 +20,8 @@ class Work:
     inferences: Sequence[Inference]
     encode: Callable[..., Reply]
     """Given the `Answer` of each."""
+    release: Callable[[], None] | None = None
+    """Called once, however the work ends."""
 
 
 @attrs.frozen
@@ -28,3 +31,5 @@ class Method:
     handle: Callable[[Gateway, Any], Reply | Work]
     """It never blocks, and refuses by raising a `Fault`."""
     is_public: bool = False
+    streams: Callable[[bytes, Fault], Reply] | None = None
+    """For a stream of requests, each answered in turn: the reply to one that fails, after which the stream goes on."""

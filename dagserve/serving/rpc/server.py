@@ -1,0 +1,106 @@
+"""The gRPC port, on grpcio's threaded server.
+
+`grpc.aio` is somewhat faster under load, but it has one poller for the process, which misbehaves once a second event
+loop uses it, and the program that hosts this server may well have such a loop.
+"""
+
+import functools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+
+from dagserve.errors import Error
+from dagserve.serving.faults import Fault, Status
+from dagserve.serving.gateway import Gateway
+from dagserve.serving.limits import Limits
+from dagserve.serving.listener import bind
+from dagserve.serving.oip import rpc as oip
+from dagserve.serving.rpc import health
+from dagserve.serving.rpc.call import Call, refuse
+from dagserve.serving.rpc.threads import CallThreads
+from dagserve.serving.rpc.traffic import Traffic
+from dagserve.serving.tls import Tls
+
+_PROTOCOLS = oip.METHODS
+METHODS = _PROTOCOLS | health.methods({path.split("/")[1] for path in _PROTOCOLS})
+
+_SPARE_THREADS = 256  # For health checks and refusals while every call that may run is running.
+_LINGER = 0.5  # Seconds for clients to read their last replies and hang up. An idle one may never do so.
+_LONGEST_JOIN = 5.0
+_LARGEST_OPTION = 2**31 - 1
+
+
+class RpcServer:
+    def __init__(self, gateway: Gateway, host: str, port: int, tls: Tls | None) -> None:
+        self._gateway = gateway
+        with bind(host, port) as probe:  # grpcio would not say why a port cannot be had.
+            numeric = probe.getsockname()[0]
+        address = f"[{numeric}]:{port}" if ":" in numeric else f"{numeric}:{port}"
+        credentials = tls and grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
+        self._threads, self._traffic = CallThreads(), Traffic(gateway)
+        self._server = grpc.server(
+            self._threads,
+            [self],
+            options=_options(gateway.limits),
+            maximum_concurrent_rpcs=self._traffic.most_calls + _SPARE_THREADS,
+        )
+        try:
+            add = self._server.add_secure_port if tls else self._server.add_insecure_port
+            self.port: int = add(address, credentials) if tls else add(address)
+            self._server.start()
+        except RuntimeError as cause:
+            self._traffic.stop()
+            raise Error(f"cannot serve gRPC on {host} port {port}: {cause}") from None
+
+    def stop(self, grace: float) -> None:
+        """Accept nothing new, and give the calls under way `grace` seconds to finish."""
+        deadline = time.monotonic() + grace
+        hung_up = self._server.stop(min(grace + _LINGER, _LARGEST_OPTION))
+        try:
+            self._traffic.drain(deadline)
+            hung_up.wait(min(_LINGER, deadline - time.monotonic()))
+        finally:
+            self._server.stop(None)
+            self._traffic.stop()
+            self._threads.stop(_LONGEST_JOIN)
+
+    def service(self, details: Any) -> Any:
+        """grpcio asks this for each call. Every handler takes a stream, so that it can refuse before it reads."""
+        method = METHODS.get(details.method)
+        if method is not None and method.streams:
+            return grpc.stream_stream_rpc_method_handler(functools.partial(self._stream, details))
+        return grpc.stream_unary_rpc_method_handler(functools.partial(self._answer, details))
+
+    def _answer(self, details: Any, requests: Iterator[bytes], context: Any) -> bytes:
+        return self._admit(details, context).answer(requests)
+
+    def _stream(self, details: Any, requests: Iterator[bytes], context: Any) -> Iterator[bytes]:
+        return self._admit(details, context).stream(requests)
+
+    def _admit(self, details: Any, context: Any) -> Call:
+        try:
+            method = METHODS.get(details.method)
+            if method is None:
+                raise Fault(f"the method {details.method} is not served", Status.UNIMPLEMENTED)
+            if not method.is_public:
+                self._gateway.authorize(dict(details.invocation_metadata).get("authorization", "").encode())
+            return self._traffic.admit(method, context)
+        except Fault as fault:
+            refuse(self._gateway, context, fault)
+
+
+def _options(limits: Limits) -> list[tuple[str, int]]:
+    idle = max(limits.idle_timeout * 1000, 1)
+    options = {
+        "so_reuseport": 0,
+        "enable_channelz": 0,
+        "max_receive_message_length": limits.max_request_bytes,
+        "max_allowed_incoming_connections": limits.max_connections,
+        "server_handshake_timeout_ms": idle,
+        "max_connection_idle_ms": idle,
+        "keepalive_time_ms": idle,  # Finds the peers that have vanished in the middle of a call.
+        "http2.max_ping_strikes": 0,  # A client may send its own keepalives as often as it likes.
+    }
+    return [(f"grpc.{name}", int(min(value, _LARGEST_OPTION))) for name, value in options.items()]
