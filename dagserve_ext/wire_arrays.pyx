@@ -176,20 +176,3 @@ def join_strings(list items):
         parts.append(len(data).to_bytes(4, "little"))
         parts.append(data)
     return b"".join(parts)
-
-
-def pack_varints(const uint64_t[::1] values):
-    """A packed protobuf field's content, for which protobuf itself would make a Python object of each value."""
-    cdef Py_ssize_t index, at = 0
-    cdef uint64_t value
-    cdef cnp.ndarray packed = np.empty(10 * values.shape[0], np.uint8)
-    cdef unsigned char* data = <unsigned char*>packed.data
-    for index in range(values.shape[0]):
-        value = values[index]
-        while value > 0x7F:
-            data[at] = value & 0x7F | 0x80
-            value >>= 7
-            at += 1
-        data[at] = value
-        at += 1
-    return memoryview(packed[:at])

@@ -37,9 +37,9 @@ def serve(
     Each port speaks the Open Inference Protocol and TensorFlow Serving's, and a port of 0 picks a free one. With a
     `token`, requests need the header `Authorization: Bearer <token>`. See `Limits` for the other arguments.
     """
-    _require("jiter", "orjson", "google.protobuf", "prometheus_client", "httptools", "uvloop")
+    _require("jiter", "orjson", "prometheus_client", "httptools", "uvloop")
     if grpc_port is not None:
-        _require("grpc")
+        _require("grpc", "google.protobuf")
     from dagserve.serving.server import Server
 
     checked = Limits(**limits)
@@ -48,7 +48,7 @@ def serve(
 
 def asgi(steps: Steps, *, token: str | None = None, **limits: Unpack[LimitArguments]) -> "Application":
     """Start `{name: step}`, and give the HTTP side of `serve` as an application to run or to mount."""
-    _require("jiter", "orjson", "google.protobuf", "prometheus_client")
+    _require("jiter", "orjson", "prometheus_client")
     from dagserve.serving.http.asgi import Application
 
     return Application(Gateway(steps, Limits(**limits), token))

@@ -18,12 +18,7 @@ core = Schema(
         "TensorInfo": "1 name string, 2 dtype DataType, 3 tensor_shape TensorShapeProto",
         "SignatureDef": """1 inputs {string: TensorInfo}, 2 outputs {string: TensorInfo}, 3 method_name string,
             4 defaults {string: TensorProto}""",
-        "BytesList": "1 value [bytes]",
-        "FloatList": "1 value [float]",
         "Int64List": "1 value [int64]",
-        "Feature": "1 bytes_list BytesList in kind, 2 float_list FloatList in kind, 3 int64_list Int64List in kind",
-        "Features": "1 feature {string: Feature}",
-        "Example": "1 features Features",
     },
     {"DataType": {UNKNOWN: 0} | {each.name: each.number for each in BY_NUMBER.values()}},
 )

@@ -10,10 +10,10 @@ from dagserve.serving.endpoint import Endpoint, Inference
 from dagserve.serving.faults import Fault
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.messages import Request, Response, Route
-from dagserve.serving.json_tensors import parse_object
+from dagserve.serving.json_tensors import parse_object, to_json
 from dagserve.serving.tfs.examples import CLASSIFY, REGRESS, classes_of, inference_of, regressions_of
 from dagserve.serving.tfs.expansion import Expansion
-from dagserve.serving.tfs.json_examples import read_examples, write_classes, write_regressions
+from dagserve.serving.tfs.json_examples import read_examples, write_classes
 from dagserve.serving.tfs.json_predict import read_inputs, write_columns, write_rows
 from dagserve.serving.tfs.model_spec import ModelSpec
 
@@ -64,7 +64,7 @@ async def _evaluate(method: str, spec: ModelSpec, request: Request) -> Response:
         answer = await inference_of(endpoint, method, examples, request.timeout).run()
     if method == CLASSIFY:
         return Response.json({"results": write_classes(*classes_of(answer, len(examples)))})
-    return Response.json({"results": write_regressions(regressions_of(answer, len(examples)))})
+    return Response.json({"results": to_json("outputs", regressions_of(answer, len(examples)))})
 
 
 def _open(spec: ModelSpec, request: Request) -> tuple[dict[str, Any], Endpoint]:
