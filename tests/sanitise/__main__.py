@@ -7,7 +7,18 @@ from pathlib import Path
 
 from tests.sanitise import checked_copy
 
-TESTS = ["tests/core", "tests/steps"]
+TESTS = [
+    "tests/core",
+    "tests/steps",
+    "tests/gpu",
+    "tests/live/test_races.py",
+    "tests/models/test_leaks.py",
+    "tests/models/test_model_step.py",
+    "tests/models/test_signature.py",
+    "tests/models/test_tensorflow_running.py",
+    "tests/observe/test_stats.py",
+    "tests/observe/test_trace.py",
+]
 
 
 def main(arguments):

@@ -82,6 +82,7 @@ class Versioned(Subject):
     def change(self, rng):
         closes = self.closes
         try:
+            assert self.oldest <= self.model.version <= self.newest  # This starts it, if no call has.
             self.publish(self.write)
             self.model.reload()
             match rng.choice(["reload", "reload", "rollback", "refusal"]):
@@ -127,6 +128,13 @@ def twice(model):
     return ds.pipeline(lambda x: again(x, model(x)), name="twice")
 
 
+def twice_in_a_batch(model):
+    """The model as a node, and then from inside a batch, which must not join requests that saw different versions."""
+    inner = ds.pipeline(lambda x: model(x))
+    again, join = ds.op(lambda x: inner(x), batch=32), ds.op(np.concatenate)
+    return ds.pipeline(lambda x: join([model(x), again(x)]), name="twice")
+
+
 def onnx_model(folder):
     return versioned(folder, write_onnx, batch=32, replicas=2)
 
@@ -140,7 +148,7 @@ def cached_model_twice(folder):
 
 
 def tensorflow_model_twice(folder):
-    return versioned(folder, write_tensorflow, twice, looks=2, replicas=2)
+    return versioned(folder, write_tensorflow, twice_in_a_batch, looks=2, replicas=2)
 
 
 MODELS = [onnx_model, tensorflow_model, cached_model_twice, tensorflow_model_twice]

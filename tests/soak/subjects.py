@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -93,6 +94,10 @@ def narrow():
 
 def own_pool():
     return Subject(ds.op(work, pool=ds.Pool(2), retries=1))
+
+
+def executor():
+    return Subject(ds.op(Replica, replicas=2, pool=ThreadPoolExecutor(2)))
 
 
 def coroutine():
@@ -190,6 +195,29 @@ def experiment():
     return Subject(ds.pipeline(lambda number: choose(number, number)[1]))
 
 
+def congested():
+    """Its values count as 20 MB each, though they take none, so requests are held back while a few wait."""
+    inflate = ds.op(lambda number: np.broadcast_to(work(number), (1, 2_500_000)), replicas=2)
+    deflate = ds.op(lambda values: int(values[0, 0]), replicas=1)
+    return Subject(ds.pipeline(lambda number: deflate(inflate(number))))
+
+
+class Rebound(Subject):
+    """A pipeline whose body is run again under load, because a name that it reads has a new op."""
+
+    def __init__(self):
+        def rebind():
+            nonlocal part
+            part = ds.op(Replica)
+
+        part, self._rebind = ds.op(Replica), rebind
+        super().__init__(ds.pipeline(lambda number: part(number)))
+
+    def change(self, rng):
+        self._rebind()
+        return "rebinding"
+
+
 class Cached(Subject):
     def is_own_error(self, number, error):
         return super().is_own_error(self.argument(number), error)
@@ -210,6 +238,7 @@ PLAIN = [
     replicas,
     narrow,
     own_pool,
+    executor,
     coroutine,
     diamond,
     nested,
@@ -218,5 +247,7 @@ PLAIN = [
     fan_out,
     fallback,
     experiment,
+    congested,
+    Rebound,
     cached,
 ]
