@@ -13,8 +13,8 @@ import attrs
 from dagserve.backends.wire import FileBytes, read_fields
 from dagserve.errors import ModelError
 
+SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _HEAD_BYTES = 4096
-_SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _CHECKPOINT_PART = re.compile(r"\.(index|data-\d{5}-of-\d{5})$")
 _TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # Ends a checkpoint's index, and an old checkpoint of one file.
 
@@ -156,7 +156,7 @@ def _prefix_in_folder(folder: Path) -> Path:
 def _recognise_checkpoint(prefix: Path) -> ModelFile:
     if _beside(prefix, ".meta").exists():
         return _recognise_file(_beside(prefix, ".meta"))
-    if prefix.parent.name == "variables" and any((prefix.parent.parent / n).exists() for n in _SAVED_MODEL_NAMES):
+    if prefix.parent.name == "variables" and any((prefix.parent.parent / n).exists() for n in SAVED_MODEL_NAMES):
         return _recognise_folder(prefix.parent.parent)
     raise ModelError(
         f"the checkpoint has weights but no graph, as {prefix.name}.meta is missing. Load its GraphDef or "
@@ -165,7 +165,7 @@ def _recognise_checkpoint(prefix: Path) -> ModelFile:
 
 
 def _recognise_folder(folder: Path) -> ModelFile:
-    for name in _SAVED_MODEL_NAMES:
+    for name in SAVED_MODEL_NAMES:
         if (folder / name).exists():
             return _recognise_file(folder / name)
     if all((folder / name).is_file() for name in ("config.json", "metadata.json", "model.weights.h5")):

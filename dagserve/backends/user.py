@@ -1,15 +1,12 @@
 """Takes in a user's own predictor, and turns its likely mistakes into errors that name them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.errors import Error, ModelError
-
-PredictorFactory = Callable[[Path], Predictor]
 
 
 class UserPredictor(Predictor):

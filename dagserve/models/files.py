@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import hashlib
 import json
 import os
 import stat
@@ -96,6 +97,17 @@ def inside(root: Path, name: str) -> Path:
     return root / relative
 
 
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checkpoint_files(prefix: Path) -> list[Path]:
+    """Those that hold its weights."""
+    patterns = (glob.escape(prefix.name) + ending for ending in ("", ".index", ".data-*"))
+    return [path for pattern in patterns for path in sorted(prefix.parent.glob(pattern)) if path.is_file()]
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
@@ -151,8 +163,7 @@ def _checkpoint_names(source: Path) -> list[str]:
         prefix = checkpoint_prefix(source)
     except (ModelError, OSError, ValueError):
         return []
-    patterns = (glob.escape(prefix.name) + ending for ending in ("", ".meta", ".index", ".data-*"))
-    return [name for pattern in patterns for name in glob.glob(pattern, root_dir=prefix.parent)]
+    return [f"{prefix.name}.meta", *(path.name for path in checkpoint_files(prefix))]
 
 
 @functools.lru_cache(maxsize=256)  # A watcher asks at every look.

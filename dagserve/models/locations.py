@@ -4,14 +4,27 @@ import contextlib
 import os
 import shutil
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+IN_USE_SECONDS = 600  # Another process may be loading what was asked of the cache this recently.
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """A path as the user typed it, made safe against a later `chdir`."""
+    return Path(os.path.expanduser(os.fsdecode(path))).absolute()
+
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dagserve")
-    return Path(os.environ.get("DAGSERVE_CACHE") or default).expanduser().absolute()
+    return absolute(os.environ.get("DAGSERVE_CACHE") or default)
+
+
+def age(path: Path) -> float:
+    """The seconds since something in the cache was last used."""
+    return time.time() - path.stat().st_mtime
 
 
 @contextlib.contextmanager

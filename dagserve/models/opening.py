@@ -5,7 +5,6 @@ Each format's modules are imported when a model needs them, to keep the time to 
 
 import contextlib
 import gc
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ from dagserve.backends.predictor import Predictor
 from dagserve.backends.tensorflow import runtime
 from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor
 from dagserve.errors import ModelError
+from dagserve.models.locations import temporary_folder
 from dagserve.models.options import ModelOptions
 
 KERAS = frozenset({Format.KERAS_H5, Format.KERAS_ZIP})
@@ -79,7 +79,7 @@ def runnable(file: ModelFile | None, options: ModelOptions) -> Iterator[ModelFil
     if file is not None and file.format not in KERAS:
         yield file
         return
-    with tempfile.TemporaryDirectory(prefix="dagserve-") as folder:
+    with temporary_folder() as folder:
         if file is not None and file.path.stat().st_size >= _LARGE_KERAS_BYTES and not depends_on_host(file, options):
             from dagserve.backends.converters.isolation import isolated
 
@@ -92,12 +92,12 @@ def runnable(file: ModelFile | None, options: ModelOptions) -> Iterator[ModelFil
         yield recognise(folder)
 
 
-def _trace(file: ModelFile | None, options: ModelOptions, folder: str) -> None:
+def _trace(file: ModelFile | None, options: ModelOptions, folder: Path) -> None:
     from dagserve.backends.keras.tracing import export
 
     export(
         options.source if file is None else _load_keras(file, options),
-        folder,
+        str(folder),
         signature=options.signature,
         samples=[sample if isinstance(sample, Mapping) else {"input": sample} for sample in options.examples],
         shapes=options.shapes,

@@ -11,6 +11,7 @@ import attrs
 
 from dagserve.backends.predictor import Predictor
 from dagserve.errors import Error, ModelError
+from dagserve.models.locations import absolute
 from dagserve.runtime.checks import optional_positive_int
 from dagserve.runtime.devices import as_devices
 
@@ -20,13 +21,9 @@ Source: TypeAlias = PathLike | Predictor | Callable[..., Any]
 PRECISIONS = ("fp32", "fp16", "int8")
 
 
-def _absolute(path: PathLike) -> Path:
-    return Path(os.path.expanduser(os.fsdecode(path))).absolute()
-
-
 def _source(source: Any) -> Any:
     if isinstance(source, str | bytes | os.PathLike):
-        return _absolute(source)  # type: ignore[arg-type]
+        return absolute(source)  # type: ignore[arg-type]
     packages = {base.__module__.partition(".")[0] for base in type(source).__mro__}
     if isinstance(source, Predictor) or packages & {"keras", "tf_keras", "tensorflow"}:
         return source
@@ -78,11 +75,11 @@ def _objects(objects: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _optional_path(path: PathLike | None) -> Path | None:
-    return None if path is None else _absolute(path)
+    return None if path is None else absolute(path)
 
 
 def _paths(paths: PathLike | Iterable[PathLike]) -> tuple[Path, ...]:
-    return tuple(map(_absolute, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths))
+    return tuple(map(absolute, [paths] if isinstance(paths, str | bytes | os.PathLike) else paths))
 
 
 def _strings(values: Iterable[str]) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from dagserve.errors import ModelError, import_extra
 from dagserve.models import secrecy
 from dagserve.models.files import BLOCK_BYTES, FileSet, unpack
-from dagserve.models.locations import temporary_folder
+from dagserve.models.locations import absolute, temporary_folder
 from dagserve.models.options import PathLike, explained
 
 Key: TypeAlias = str | bytes | Callable[[], str | bytes]
@@ -43,7 +43,7 @@ def encrypt(source: PathLike, target: PathLike, key: Key) -> Path:
 
     `target` appears whole or not at all. It may replace another sealed file, and nothing else.
     """
-    model, path = (Path(each).expanduser().absolute() for each in (source, target))
+    model, path = absolute(source), absolute(target)
     with explained(f"cannot encrypt {model} to {path}"):
         files = FileSet.of(model)
         _require_sealable(files, path)

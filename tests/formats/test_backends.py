@@ -1,6 +1,7 @@
 """`backend=`: another engine by way of a cached conversion, or the user's own."""
 
 import functools
+import os
 import shutil
 
 import keras
@@ -9,6 +10,8 @@ import pytest
 import tensorflow as tf
 
 import dagserve as ds
+from dagserve.models.conversion import cache as conversion_cache
+from dagserve.models.files import FileSet
 from tests.formats import builders
 from tests.formats.builders import WEIGHTS, assert_close, dense_answer
 from tests.formats.support import answer, python, start
@@ -47,6 +50,23 @@ def test_a_damaged_entry_is_made_again(dense, rows, cache, conversions, damaged)
     for _ in range(2):
         assert_close(answer(dense, rows, backend="onnxruntime"), dense_answer(rows))
     assert len(conversions) == 2
+
+
+def test_past_its_limit_the_cache_drops_what_was_used_longest_ago(tmp_path, cache, conversions, monkeypatch):
+    def start_old(rows):
+        start(builders.dense_onnx(tmp_path / "m.onnx", rows), backend="onnxruntime", precision="fp16")
+        for entry in cache.iterdir():
+            os.utime(entry, (entry.stat().st_mtime - 3600,) * 2)
+
+    (theirs := cache / ("0" * 64)).mkdir()
+    start_old("a")
+    monkeypatch.setattr(conversion_cache, "_MAX_BYTES", 2.5 * FileSet.of(cache).size)
+    for rows in "baca":
+        start_old(rows)
+    assert len(conversions) == 3 and len([*cache.iterdir()]) == 3 and theirs.exists()
+    monkeypatch.setattr(conversion_cache, "_MAX_BYTES", 0)
+    start_old("b")
+    assert len(conversions) == 4 and len([*cache.iterdir()]) == 2  # What is in use stays.
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, dense, rows, conversions, monkeypatch, caplog):

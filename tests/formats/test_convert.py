@@ -212,3 +212,18 @@ def test_a_folder_is_replaced_only_if_it_is_a_saved_model(tmp_path, dense, rows)
 def test_a_converter_that_crashes_takes_only_its_own_process():
     with pytest.raises(ds.ModelError, match="crashed with exit status 3"):
         isolated(os._exit, 3)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "saved"])
+def test_the_result_of_a_sealed_source_is_sealed(dense, rows, tmp_path, conversions, name):
+    source = ds.encrypt(dense, tmp_path / "sealed", key := ds.generate_key())
+    with pytest.raises(ds.ModelError, match="pass its key"):
+        ds.convert(source, tmp_path / name)
+    for given in (source, tmp_path):
+        with pytest.raises(ds.ModelError, match="replace the source"):
+            ds.convert(given, source, key=key, overwrite=True)
+    assert "sealed with" in str(ds.convert(source, tmp_path / name, key=key))
+    assert sorted(os.listdir(tmp_path)) == sorted([name, "sealed"])
+    assert_close(answer(tmp_path / name, rows, key=key), dense_answer(rows))
+    [(*_, plaintext)] = conversions
+    assert plaintext.is_relative_to("/dev/shm") and not plaintext.exists()

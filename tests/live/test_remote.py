@@ -44,6 +44,12 @@ def test_a_folder_is_listed_from_its_index_pages(web):
         builders.assert_close(model(rows), builders.dense_answer(rows))
 
 
+def test_a_version_at_a_url_converts(web, tmp_path_factory):
+    versions(web.folder / "adder", 1, 2)
+    result = ds.convert(f"{web.url}/adder", tmp_path_factory.mktemp("converted") / "m.onnx", version=1)
+    assert answer_of(result.target) == 1
+
+
 def test_files_archives_and_sealed_files_load_by_url(web, cache):
     key, plain = ds.generate_key(), adder(web.folder / "plain", 5)
     ds.encrypt(plain, web.folder / "model.sealed", key)

@@ -1,12 +1,12 @@
 """Keeps the conversions that `backend=` makes, found by the content of their source."""
 
 import contextlib
-import glob
 import hashlib
 import json
 import logging
+import os
+import re
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,15 @@ from dagserve.errors import ModelError
 from dagserve.models import opening
 from dagserve.models.conversion.checked import convert_file
 from dagserve.models.conversion.result import Conversion
-from dagserve.models.locations import cache_folder
+from dagserve.models.files import FileSet, checkpoint_files, digest
+from dagserve.models.locations import IN_USE_SECONDS, age, cache_folder, temporary_folder
 from dagserve.models.options import ModelOptions
 from dagserve.models.secrecy import is_secret
 
 _LAYOUT = 1  # Raise it when the same source and options should give another result than before.
 _RECORD = "conversion.json"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
+_MAX_BYTES = 16 * 2**30
 _logger = logging.getLogger("dagserve")
 
 
@@ -38,8 +41,8 @@ def converted(file: ModelFile | None, options: ModelOptions, suffix: str) -> Ite
         yield found
         return
     _logger.info("converting %s to %s", options.label, suffix)
-    with tempfile.TemporaryDirectory(prefix="dagserve-") as folder:
-        result = convert_file(file, options, Path(folder, f"model{suffix}"))
+    with temporary_folder() as folder:
+        result = convert_file(file, options, folder / f"model{suffix}")
         if file is not None and key is not None:
             if key != _key(file, options, suffix):
                 raise ModelError("its files changed while it was being converted")
@@ -47,36 +50,46 @@ def converted(file: ModelFile | None, options: ModelOptions, suffix: str) -> Ite
                 _write(cache_folder() / key, result)
             except OSError as error:
                 _logger.warning("%s will be converted again, as the cache cannot keep it: %s", options.label, error)
+            _evict(cache_folder())
         yield result
 
 
 def _read(entry: Path) -> Conversion | None:
     """An entry that is missing or damaged in any way is a miss."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        with contextlib.suppress(OSError):  # A cache that cannot be written is still good to read.
+            os.utime(entry)
         record = json.loads((entry / _RECORD).read_bytes())
         result = Conversion(**record["conversion"])
-        if _digest(entry / result.target) == record["sha256"]:
+        if digest(entry / result.target) == record["sha256"]:
             return attrs.evolve(result, target=entry / result.target)
     return None
 
 
 def _write(entry: Path, result: Conversion) -> None:
     entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=entry.parent) as staging:
-        staged = Path(staging, "entry")
+    with temporary_folder(".", entry.parent) as staging:
+        staged = staging / "entry"
         staged.mkdir(mode=0o700)  # The source may be readable by its owner alone.
         shutil.copyfile(result.target, staged / result.target.name)
         conversion = attrs.asdict(result) | {"target": result.target.name}
-        record = {"conversion": conversion, "sha256": _digest(result.target)}
+        record = {"conversion": conversion, "sha256": digest(result.target)}
         (staged / _RECORD).write_text(json.dumps(record, default=str), encoding="ascii")
         if _read(entry) is None:  # Or another process has been quicker.
             shutil.rmtree(entry, ignore_errors=True)
             staged.rename(entry)
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _evict(folder: Path) -> None:
+    """Remove the entries that were used longest ago, as far as they take the cache past its limit."""
+    with contextlib.suppress(OSError):  # Another process may be doing the same.
+        entries = [each for each in folder.iterdir() if _ENTRY_NAME.fullmatch(each.name) and (each / _RECORD).exists()]
+        total = 0
+        for entry in sorted(entries, key=age):
+            total += FileSet.of(entry).size
+            if total > _MAX_BYTES and age(entry) > IN_USE_SECONDS:
+                with temporary_folder(".", folder) as doomed:  # So that no reader finds half of it.
+                    entry.rename(doomed / entry.name)
 
 
 def _key(file: ModelFile, options: ModelOptions, suffix: str) -> str:
@@ -85,7 +98,7 @@ def _key(file: ModelFile, options: ModelOptions, suffix: str) -> str:
         _LAYOUT,
         suffix,
         [getattr(options, name) for name in chosen],
-        [_digest(path) for path in _files_read(file, options)],
+        [digest(path) for path in _files_read(file, options)],
         [_sample_facts(sample, with_values=options.precision == "int8") for sample in options.examples],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -106,18 +119,13 @@ def _files_read(file: ModelFile, options: ModelOptions) -> list[Path]:
     if file.format is Format.SAVED_MODEL:
         paths = saved_model_files(file)
     elif file.format is Format.CHECKPOINT or opening.is_checkpoint_of_keras(file):
-        paths = [file.path, *_checkpoint_files(file.path.with_suffix(""))]
+        paths = [file.path, *checkpoint_files(file.path.with_suffix(""))]
     elif file.format is Format.ONNX:
         paths = [file.path, *read_onnx(file.path).external_paths(file.path).values()]
     else:
         paths = list(filter(Path.is_file, [file.path, *sorted(file.path.rglob("*"))]))
     if options.checkpoint is not None:
-        paths += _checkpoint_files(checkpoint_prefix(options.checkpoint))
+        paths += checkpoint_files(checkpoint_prefix(options.checkpoint))
     if isinstance(options.architecture, Path):
         paths.append(options.architecture)
     return [*paths, *options.op_libraries]
-
-
-def _checkpoint_files(prefix: Path) -> list[Path]:
-    patterns = (glob.escape(prefix.name) + ending for ending in ("", ".index", ".data-*"))
-    return [path for pattern in patterns for path in sorted(prefix.parent.glob(pattern)) if path.is_file()]

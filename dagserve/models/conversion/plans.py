@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +24,8 @@ from dagserve.models import comparing
 from dagserve.models.conversion import cache
 from dagserve.models.conversion.checked import convert_file, describe_trials
 from dagserve.models.conversion.result import Conversion
+from dagserve.models.files import digest
+from dagserve.models.locations import temporary_folder
 from dagserve.models.options import ModelOptions
 from dagserve.runtime.devices import CPU
 
@@ -49,7 +50,7 @@ def plan_factory(file: ModelFile | None, options: ModelOptions, replicas: int) -
         options.max_rows,
         sorted(options.profile.items()),
         [_shapes_in(sample, "input") for sample in options.examples],
-        [hashlib.sha256(path.read_bytes()).hexdigest() for path in options.plugins],
+        [digest(path) for path in options.plugins],
     ]
     with cache.converted(file, options, f".{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.plan") as result:
 
@@ -116,8 +117,8 @@ def _as_onnx(file: ModelFile | None, options: ModelOptions) -> Iterator[Conversi
         inputs, outputs = ({name: name for name in names} for names in (onnx.inputs, onnx.outputs))
         yield Conversion(file.path, {}, "", inputs, outputs, dict(onnx.metadata))
         return
-    with tempfile.TemporaryDirectory(prefix="dagserve-") as folder:
-        yield convert_file(file, attrs.evolve(options, backend="tensorrt"), Path(folder, "model.onnx"))
+    with temporary_folder() as folder:
+        yield convert_file(file, attrs.evolve(options, backend="tensorrt"), folder / "model.onnx")
 
 
 def _shapes_in(sample: Any, lone_input: str) -> dict[str, tuple[int, ...]]:

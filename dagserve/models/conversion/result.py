@@ -26,6 +26,7 @@ class Conversion:
     """The source's."""
     unchecked: str = ""
     """Why the two could not be compared, if they were not."""
+    sealed: bool = False
 
     @property
     def difference(self) -> float:
@@ -37,7 +38,9 @@ class Conversion:
         summary = f"the largest difference from the source is {self.difference:.3g}, on {self.checked_on}"
         if self.unchecked:
             summary = f"it was not compared with the source, as {self.unchecked}"
-        return "; ".join([f"wrote {self.target}: {summary}", *renamed])
+        return "; ".join(
+            [f"wrote {self.target}: {summary}", *renamed, *["it is sealed with the source's key"] * self.sealed]
+        )
 
     def to_json(self) -> str:
         return json.dumps(

@@ -12,6 +12,7 @@ from dagserve.models.inspection.readers import READERS
 from dagserve.models.inspection.report import Inspection
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.versions import best_candidate
+from dagserve.models.locations import absolute
 from dagserve.models.options import ModelOptions, PathLike, explained
 
 
@@ -45,7 +46,7 @@ def _read(options: ModelOptions, tensorboard: PathLike | None) -> Inspection:
     assert file is not None  # Only a live model has none.
     found = READERS[file.format](file, options)
     if tensorboard is not None:
-        _write_for_tensorboard(file, options, Path(tensorboard).expanduser().absolute())
+        _write_for_tensorboard(file, options, absolute(tensorboard))
     return found
 
 
