@@ -1,6 +1,7 @@
-"""Tensors in the protocol's gRPC messages, as raw bytes or in typed fields."""
+"""Tensors and parameters in the protocol's gRPC messages. A tensor is raw bytes, or in typed fields."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,16 @@ def write_tensors(entries: Message, tensors: Mapping[str, Tensor]) -> list[Buffe
     for name, tensor in tensors.items():
         entries.add(name=name, datatype=datatype_of(name, tensor.dtype), shape=tensor.shape)
     return [to_bytes(tensor) for tensor in tensors.values()]
+
+
+def read_parameters(message: Message) -> dict[str, Any]:
+    """One that has no value is left out."""
+    return {name: value for name, each in message.parameters.items() for _, value in each.ListFields()}
+
+
+def write_parameters(message: Message, parameters: Mapping[str, str | int]) -> None:
+    for name, value in parameters.items():
+        setattr(message.parameters[name], "string_param" if isinstance(value, str) else "int64_param", value)
 
 
 def _shape_of(entry: Message) -> Sequence[int]:

@@ -9,9 +9,10 @@ from google.protobuf.message import DecodeError
 
 from dagserve.serving.endpoint import Answer, Inference
 from dagserve.serving.faults import Fault
+from dagserve.serving.forms import FORM
 from dagserve.serving.gateway import Gateway, version_number
 from dagserve.serving.oip import common
-from dagserve.serving.oip.contents import read_tensors, write_tensors
+from dagserve.serving.oip.contents import read_parameters, read_tensors, write_parameters, write_tensors
 from dagserve.serving.oip.messages import RAW_INPUTS, RAW_OUTPUTS, SERVICE, messages
 from dagserve.serving.rpc.framing import parse_apart, serialize_with
 from dagserve.serving.rpc.methods import Method, Work
@@ -27,12 +28,12 @@ def _infer(gateway: Gateway, data: bytes, is_streamed: bool = False) -> Work:
     served, identifier = gateway.find(request.model_name), request.id
     inference = Inference(served.endpoint(version_number(request.model_version)), {})
     if request.parameters:
-        common.apply_parameters(inference, _parameters_of(request))
+        common.apply_parameters(inference, read_parameters(request))
     if max(len(request.inputs), len(request.outputs)) > _MOST_TENSORS:
         raise Fault(f"a request may name at most {_MOST_TENSORS} inputs, and as many outputs")
     for entry in (*request.inputs, *request.outputs):
         if entry.parameters:
-            common.refuse_unsupported(_parameters_of(entry))
+            common.refuse_unsupported(read_parameters(entry))
     inference.wanted = [entry.name for entry in request.outputs]
     inference.inputs = read_tensors(request.inputs, raws)
 
@@ -43,6 +44,8 @@ def _infer(gateway: Gateway, data: bytes, is_streamed: bool = False) -> Work:
             id=identifier,
             parameters=_FINAL if is_streamed else None,
         )
+        if answer.form is not None:
+            write_parameters(response, {FORM: answer.form})
         reply = serialize_with(response, RAW_OUTPUTS, write_tensors(response.outputs, answer.outputs))
         return (
             serialize_with(messages.ModelStreamInferResponse(), _STREAMED_RESPONSE, [reply]) if is_streamed else reply
@@ -56,11 +59,6 @@ def _failure_in_stream(data: bytes, fault: Fault) -> Message:
     with contextlib.suppress(DecodeError):
         response.infer_response.id = messages.Identified.FromString(data).id
     return response
-
-
-def _parameters_of(message: Message) -> dict[str, Any]:
-    """One that has no value is left out."""
-    return {name: value for name, each in message.parameters.items() for _, value in each.ListFields()}
 
 
 def _model_ready(gateway: Gateway, request: Message) -> dict[str, Any]:
