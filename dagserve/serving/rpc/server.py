@@ -21,9 +21,10 @@ from dagserve.serving.rpc import health
 from dagserve.serving.rpc.call import Call, refuse
 from dagserve.serving.rpc.threads import CallThreads
 from dagserve.serving.rpc.traffic import Traffic
+from dagserve.serving.tfs import rpc as tfs
 from dagserve.serving.tls import Tls
 
-_PROTOCOLS = oip.METHODS
+_PROTOCOLS = oip.METHODS | tfs.METHODS
 METHODS = _PROTOCOLS | health.methods({path.split("/")[1] for path in _PROTOCOLS})
 
 _SPARE_THREADS = 256  # For health checks and refusals while every call that may run is running.

@@ -22,6 +22,7 @@ core = Schema(
     },
     {"DataType": {UNKNOWN: 0} | {each.name: each.number for each in BY_NUMBER.values()}},
 )
+TENSOR_FIELDS = {field.name: field.number for field in core.TensorProto.DESCRIPTOR.fields}
 api = Schema(
     "tensorflow.serving",
     {
