@@ -71,3 +71,8 @@ def faster(work, ours, name, theirs, at_least=None, show=duration):
 
 def costs(work, ours, name, theirs, at_most=None):
     return Result(work, duration(ours), f"{name}: {duration(theirs)}", ours / theirs, at_most=at_most)
+
+
+def chosen(rows, only):
+    """Measure those of `rows`, functions by the name of their work, whose names contain `only`."""
+    return (measure(work) for work, measure in rows.items() if only.lower() in work.lower())
