@@ -9,6 +9,8 @@ from dagserve_ext.nests cimport note_protected, read_only_args, read_only_kwargs
 from dagserve_ext.pool cimport Driver
 from dagserve_ext.threads cimport now
 
+cdef Py_ssize_t ITEMS_AT_ONCE = 128
+
 
 @cython.final
 cdef class EachRunner(Runner):
@@ -24,18 +26,39 @@ cdef class EachRunner(Runner):
 
 @cython.final
 cdef class EachCall(Call):
-    cdef tuple args
+    """Starts its items some at a time, between the other tasks, so that quick ones are never all in memory at once."""
+
+    cdef tuple args  # Once it has begun, only those that the items share.
     cdef dict kwargs
-    cdef list results
+    cdef list results  # From `started` on, the items.
     cdef tuple protected
-    cdef Py_ssize_t unfinished
+    cdef Py_ssize_t started, finished, finished_before
 
     cdef int run(self, Driver here) except -1:
         cdef Runner runner = self.runner.children[0]
+        cdef Py_ssize_t index, enough = max(ITEMS_AT_ONCE, 2 * runner.width)
+        if self.results is None and not self.done:
+            self.unpack(here)
+        results, shared, kwargs = self.results, self.args, self.kwargs
+        if self.done:
+            return self.release()
+        # It holds back only while items are ending, so there is no limit on how many wait together.
+        if self.started - self.finished < enough or self.finished == self.finished_before:
+            for index in range(self.started, min(self.started + enough, len(results))):
+                item, results[index] = results[index], None
+                if self.done:
+                    return 0
+                self.started += 1
+                runner.start(self, index, (item, *shared), kwargs, here)
+        self.finished_before = self.finished
+        if self.started < len(results):
+            self.ready(here)
+        else:
+            self.args = self.kwargs = None
+
+    cdef int unpack(self, Driver here) except -1:
         cdef tuple args = self.args
         cdef dict kwargs = read_only_kwargs(self.kwargs)
-        cdef Py_ssize_t index
-        self.args = self.kwargs = None
         if not args:
             raise InputError(f"{self.runner.name} takes the items as its first argument")
         cdef list items = list(args[0])
@@ -44,28 +67,24 @@ cdef class EachCall(Call):
         if not self.done:
             self.protected = protected
             note_protected(protected, 1)
-        self.results = [None] * len(items)
-        self.unfinished = len(items)
+        self.results, self.args, self.kwargs = items, shared, kwargs
         if not items:
-            return self.end([], None, here)
-        for index in range(len(items)):
-            if self.done:
-                break
-            runner.start(self, index, (items[index], *shared), kwargs, here)
+            self.end([], None, here)
 
     cdef int child_ended(self, Py_ssize_t slot, value, error, Driver here) except -1:
         if error is not None:
             add_note(error, f"in item {slot} of {self.runner.name}")
             return self.end(None, error, here)
         self.results[slot] = value
-        self.unfinished -= 1
-        if not self.unfinished:
+        self.finished += 1
+        if self.finished == len(self.results):
             results = self.results
             self.end(results, None, here)
 
     cdef int release(self) except -1:
-        note_protected(self.protected or (), -1)
-        self.results = self.protected = None
+        protected, self.protected = self.protected, None
+        note_protected(protected or (), -1)
+        self.results = self.args = self.kwargs = None
 
 
 @cython.final

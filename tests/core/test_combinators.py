@@ -1,7 +1,9 @@
 """`each`, `switch`, `fallback` and retries."""
 
+import asyncio
 import collections
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.core.support import (
     PATIENCE,
     SOON,
     Boom,
+    Token,
     add,
     as_async,
     as_class,
@@ -36,6 +39,30 @@ def test_each_gives_a_list_in_order(make_step, count):
 @pytest.mark.parametrize("items", [(1, 2), {1: 0, 2: 0}, np.array([1, 2]), collections.deque([1, 2])], ids=type)
 def test_each_takes_any_iterable(items, call):
     assert call(ds.each(double), items) == [2, 4]
+
+
+def test_each_has_no_limit_on_the_items_that_wait_together():
+    barrier = asyncio.Barrier(1000)
+
+    @ds.op
+    async def meet(number):
+        if number % 2:  # The others end at once.
+            await barrier.wait()
+        return number
+
+    assert ds.each(meet).options(timeout=PATIENCE)(range(2000)) == list(range(2000))
+
+
+def test_each_frees_quick_items_values_as_it_goes():
+    alive, counts = weakref.WeakSet(), []
+
+    def make(_):
+        alive.add(token := Token())
+        return token
+
+    count = ds.op(lambda token: counts.append(len(alive)), replicas=1)
+    ds.each(chain(make, count))(range(5000))
+    assert len(counts) == 5000 and max(counts) < 2500
 
 
 def test_each_passes_the_other_arguments_to_every_item():
