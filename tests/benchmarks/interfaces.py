@@ -99,7 +99,9 @@ def with_deadline(work):
 
 def with_node_deadline(work):
     step = ds.op(increment)
-    return four_ways(work, ds.pipeline(lambda x: step.options(timeout=5)(step(x))), lambda x: increment(increment(x)), 1)
+    return four_ways(
+        work, ds.pipeline(lambda x: step.options(timeout=5)(step(x))), lambda x: increment(increment(x)), 1
+    )
 
 
 def async_op(work):

@@ -86,7 +86,9 @@ def four_ways(work, step, function, x):
         np.testing.assert_equal(step(x), function(x))
         plain = Plain(function, executor)
         repeats = [partial(by_call, step, x), partial(by_call, function, x)]
-        repeats += [partial(way, each, x) for way in (by_submit, partial(by_acall, loop), by_map) for each in (step, plain)]
+        repeats += [
+            partial(way, each, x) for way in (by_submit, partial(by_acall, loop), by_map) for each in (step, plain)
+        ]
         times = interleave([timed(repeat) for repeat in repeats], ROUNDS)
     return Comparison(work, times[::2], times[1::2])
 
