@@ -7,8 +7,10 @@ cimport cython
 from cpython.contextvars cimport get_value_no_default
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from dagserve_ext.delivery cimport FutureRequest, LoopRequest, mailbox_of
+from dagserve_ext.delivery cimport FutureRequest, LoopRequest
 from dagserve_ext.entrance cimport Entrance, Request
+from dagserve_ext.loop_future cimport LoopFuture
+from dagserve_ext.mailbox cimport mailbox_of
 from dagserve_ext.pool cimport Driver, current_driver, new_driver, set_current_driver
 
 # By thread id: who records the steps that a pipeline's body calls.
@@ -116,8 +118,8 @@ cdef class Caller:
                 return None
         if _get_running_loop is None:
             from asyncio import get_running_loop as _get_running_loop
-        loop = _get_running_loop()
-        request.future, request.mailbox = loop.create_future(), mailbox_of(loop)
+        request.future = LoopFuture.__new__(LoopFuture)
+        request.future.mailbox = mailbox_of(_get_running_loop())
         entrance.enter(request, args, kwargs or None, self._timeout, self._priority, False)
         return request
 

@@ -1,6 +1,7 @@
 cimport cython
 
 from dagserve_ext.entrance cimport Entrance, Request
+from dagserve_ext.loop_future cimport LoopFuture
 
 
 @cython.final
@@ -10,20 +11,6 @@ cdef class FutureRequest(Request):
     cdef readonly bint cancelled
 
 
-cdef class Mailbox
-
-
 @cython.final
 cdef class LoopRequest(Request):
-    cdef readonly object future
-    cdef Mailbox mailbox
-
-
-@cython.final
-cdef class Mailbox:
-    cdef object loop
-    cdef list futures
-    cdef object __weakref__
-
-
-cdef Mailbox mailbox_of(loop)
+    cdef readonly LoopFuture future

@@ -1,4 +1,4 @@
-from asyncio import Future
+from collections.abc import Awaitable
 from typing import Any
 
 class FutureRequest:
@@ -10,6 +10,6 @@ class FutureRequest:
     def after_blocking(self) -> None: ...
 
 class LoopRequest:
-    future: Future[None]
+    future: Awaitable[None]
     def take(self) -> Any: ...
     def cancel(self) -> None: ...

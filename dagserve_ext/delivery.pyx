@@ -1,15 +1,12 @@
 """Handing results to callers that do not block: futures and event loops."""
 
 import logging
-import weakref
 
 cimport cython
 
 from dagserve_ext.deadlock cimport block_loop, on_shared_loop
+from dagserve_ext.mailbox cimport Mailbox
 from dagserve_ext.pool cimport Driver, Task
-
-cdef object _mailboxes = weakref.WeakValueDictionary()  # By the id of a loop, which its mailbox keeps alive.
-cdef object _latest_mailbox = weakref.ref(Mailbox())
 
 
 cdef class Delivery(Task):
@@ -84,52 +81,49 @@ cdef class FutureRequest(Request):
             self.held = None
 
 
+cdef inline bint _has_nothing_else(Driver here) noexcept:
+    return here is not None and here.is_worker and here.first is None and not here.home.queue.size
+
+
+@cython.final
+cdef class LastRing(Task):
+    """Wakes a loop as the last thing that a worker does, with the GIL free.
+
+    Where the two share a core, the loop would else be switched in only to wait for the GIL. Meanwhile the worker counts
+    as on its way to its pool, so the loop's next call wakes nobody.
+    """
+
+    cdef Mailbox mailbox
+
+    cdef int run(self, Driver here) except -1:
+        if not _has_nothing_else(here) or here.home.waking:
+            return self.mailbox.ring()
+        here.home.waking = True
+        self.mailbox.ring_without_gil()
+        here.home.waking = False
+
+    cdef int crash(self, error, Driver here) except -1:
+        self.mailbox.ring()
+
+
 @cython.final
 cdef class LoopRequest(Request):
-    """Its asyncio `future` only says when; `take` gives the outcome."""
+    """Its `future` only says when; `take` gives the outcome."""
 
     cdef int notify(self, Driver here) except -1:
-        cdef Mailbox mailbox = self.mailbox
-        if mailbox is None:
+        cdef LoopFuture future = self.future
+        cdef LastRing task
+        if future is None or not future.finish():
             return 0
-        self.mailbox = None
-        mailbox.futures.append(self.future)
-        if len(mailbox.futures) == 1:
-            _deliver(mailbox.ring, self, here)
+        if not _has_nothing_else(here):
+            return future.mailbox.ring()
+        task = LastRing.__new__(LastRing)
+        task.mailbox, task.pool = future.mailbox, self.scope.courier
+        task.schedule(here)
 
     def take(self):
         return self.result()
 
     def cancel(self):
-        self.mailbox = None
+        self.future = None
         self.withdraw()
-
-
-@cython.final
-cdef class Mailbox:
-    """The finished calls of one event loop. However many there are, the loop is woken once."""
-
-    def ring(self):
-        try:
-            self.loop.call_soon_threadsafe(self.empty)
-        except RuntimeError:  # The loop is closed, so nobody waits.
-            self.futures = []
-
-    def empty(self):
-        cdef list futures, fresh = []
-        futures, self.futures = self.futures, fresh
-        for future in futures:
-            if not future.done():
-                future.set_result(None)
-
-
-cdef Mailbox mailbox_of(loop):
-    global _latest_mailbox
-    cdef Mailbox mailbox = _latest_mailbox()
-    if mailbox is None or mailbox.loop is not loop:
-        mailbox = _mailboxes.get(id(loop))
-        if mailbox is None:
-            mailbox = _mailboxes[id(loop)] = Mailbox()
-            mailbox.loop, mailbox.futures = loop, []
-        _latest_mailbox = weakref.ref(mailbox)
-    return mailbox

@@ -6,11 +6,14 @@ import functools
 import inspect
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextvars import Context
 from typing import Any
 
+from dagserve.errors import Closed
 from dagserve.runtime.service import Deadline, Lease, Service, Share
 from dagserve_ext.deadlock import is_shared_loop_thread, mark_shared_loop_thread
 from dagserve_ext.invocation import Invocation
+from dagserve_ext.mailbox import mailbox_of
 from dagserve_ext.threads import Crew
 
 _share = Share("the event loop")
@@ -30,6 +33,7 @@ class LoopLauncher:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._mailbox = mailbox_of(self._loop)
         self._stopped = self._loop.create_future()
         self._stopped.add_done_callback(lambda _: self._loop.stop())
         self._tasks: dict[object, asyncio.Task[None]] = {}
@@ -53,7 +57,10 @@ class LoopLauncher:
     def launch(
         self, call: Invocation, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], object]:
-        self._loop.call_soon_threadsafe(self._start, call, function, args, kwargs, context=call.context())
+        if self._stopped.done():
+            raise Closed("the event loop of async ops has stopped")
+        self._mailbox.post(functools.partial(self._start, call, call.context(), function, args, kwargs))
+        self._mailbox.ring()
         return functools.partial(self._loop.call_soon_threadsafe, self._cancel, call)
 
     def note_inner_call(self, call: Invocation) -> None:
@@ -72,12 +79,32 @@ class LoopLauncher:
         finally:
             asyncio._set_running_loop(running)
 
-    def _start(
-        self, call: Invocation, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    def _start(self, call: Invocation, context: Context, *work: Any) -> None:
+        def drop(_: object = None) -> None:
+            del self._tasks[call]
+            call.resolve(None, TimeoutError("the call was dropped"))
+
+        self._tasks[call] = self._loop.create_task(self._invoke(call, drop, *work), context=context)
+        self._tasks[call].add_done_callback(
+            drop
+        )  # If it is cancelled before its first step, it never enters `_invoke`.
+
+    async def _invoke(
+        self,
+        call: Invocation,
+        drop: Callable[..., None],
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> None:
-        self._keep(call, _invoke(call, function, args, kwargs))
-        # A task that is cancelled before its first step never enters `_invoke`.
-        self._tasks[call].add_done_callback(lambda _: call.resolve(None, TimeoutError("the call was dropped")))
+        self._tasks[call].remove_done_callback(drop)  # A callback would cost the loop another turn.
+        try:
+            if call.proceed():
+                call.resolve(await function(*args, **kwargs), None)
+        except BaseException as error:
+            call.resolve(None, error)
+        finally:
+            drop()
 
     def _keep(self, key: object, work: Coroutine[Any, Any, None]) -> None:
         self._tasks[key] = self._loop.create_task(work)
@@ -110,13 +137,3 @@ class LoopLauncher:
                 self._keep(future, finish(outcome))
             else:
                 future.set_result(outcome)
-
-
-async def _invoke(
-    call: Invocation, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    try:
-        if call.proceed():
-            call.resolve(await function(*args, **kwargs), None)
-    except BaseException as error:
-        call.resolve(None, error)

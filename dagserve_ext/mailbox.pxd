@@ -1,0 +1,18 @@
+cimport cython
+
+
+@cython.final
+cdef class Mailbox:
+    cdef object loop
+    cdef object actions
+    cdef int reader, writer
+    cdef bint rung
+    cdef object __weakref__
+
+    cpdef int post(self, action) except -1
+    cpdef int ring(self) except -1
+    cdef void ring_without_gil(self) noexcept
+    cdef bint _claim_ring(self) noexcept
+
+
+cpdef Mailbox mailbox_of(loop)

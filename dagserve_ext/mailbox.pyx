@@ -1,0 +1,76 @@
+"""Getting work onto an event loop from any thread.
+
+`call_soon_threadsafe` runs Python code and gives up the GIL for every callback. A mailbox does neither, so the
+scheduler's bookkeeping may use it, and the loop is woken once however much has come.
+"""
+
+import os
+import weakref
+from collections import deque
+from contextvars import Context
+
+cimport cython
+from posix.unistd cimport close, read, write
+
+cdef object _mailboxes = weakref.WeakValueDictionary()  # By the id of a loop, which its mailbox keeps alive.
+cdef object _latest = weakref.ref(Mailbox.__new__(Mailbox))
+
+
+@cython.final
+cdef class Mailbox:
+    """The loop watches a pipe, and so keeps this until it is closed."""
+
+    def __cinit__(self):
+        self.reader = self.writer = -1
+
+    def __init__(self, loop):
+        self.loop, self.actions = loop, deque()
+        self.reader, self.writer = os.pipe()
+        os.set_blocking(self.reader, False)
+        Context().run(loop.add_reader, self.reader, self._empty)  # Or it would keep the first caller's variables.
+
+    def __dealloc__(self):
+        if self.reader >= 0:
+            close(self.reader)
+            close(self.writer)
+
+    cpdef int post(self, action) except -1:
+        """Have the loop call `action`, at the latest after the next `ring`."""
+        self.actions.append(action)
+
+    cpdef int ring(self) except -1:
+        if self._claim_ring():
+            write(self.writer, <char *>b"!", 1)
+
+    cdef void ring_without_gil(self) noexcept:
+        if self._claim_ring():
+            with nogil:
+                write(self.writer, <char *>b"!", 1)
+
+    cdef bint _claim_ring(self) noexcept:
+        if self.rung or not self.actions:
+            return False
+        self.rung = True
+        return True
+
+    def _empty(self):
+        # What comes meanwhile waits for the loop's next turn. So does the rest if an action raises.
+        cdef char rings[16]
+        for _ in range(len(self.actions)):
+            if self.actions:  # An action may run the loop again from within.
+                self.actions.popleft()()
+        if not self.actions:
+            self.rung = False
+            read(self.reader, rings, sizeof(rings))
+
+
+cpdef Mailbox mailbox_of(loop):
+    """Call this on the loop's own thread, or before it runs."""
+    global _latest
+    cdef Mailbox mailbox = _latest()
+    if mailbox is None or mailbox.loop is not loop:
+        mailbox = _mailboxes.get(id(loop))
+        if mailbox is None:
+            mailbox = _mailboxes[id(loop)] = Mailbox(loop)
+        _latest = weakref.ref(mailbox)
+    return mailbox
