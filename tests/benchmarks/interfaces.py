@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 import dagserve as ds
+from tests.benchmarks import commands
 from tests.benchmarks.harness import chosen
 from tests.benchmarks.onnx_networks import dense, engine
 from tests.benchmarks.ways import (
@@ -199,6 +200,7 @@ ROWS = {
     "Pipeline, acall at 2,000/s: p50 / p99": handed_off(three_ops, partial(open_loop_acall, per_second=2000)),
     "Batched model, submit at 5,000/s: p50 / p99": handed_off(fused_mlp, partial(open_loop_submit, per_second=5000)),
     "Batched model, acall at 5,000/s: p50 / p99": handed_off(fused_mlp, partial(open_loop_acall, per_second=5000)),
+    **commands.ROWS,
 }
 
 
