@@ -50,6 +50,10 @@ cdef object changed_by_cast(source, cast):
     return changed
 
 
+class AnyShape(dict):
+    """Inputs by name, whose shapes are the engine's to judge."""
+
+
 cdef class Input:
     """One input's spec, in a form that is quick to check."""
 
@@ -69,25 +73,30 @@ cdef class Input:
         for axis, length in enumerate((spec.shape or ())[:MAX_RANK]):
             self.dims[axis] = FREE if length is None else length
 
-    cdef cnp.ndarray accept(self, value):
-        cdef cnp.ndarray array
+    cdef bint fits(self, cnp.ndarray array) noexcept:
         cdef int axis
+        if self.rank == FREE:
+            return True
+        if array.ndim != self.rank:
+            return False
+        for axis in range(self.rank):
+            if self.dims[axis] != FREE and self.dims[axis] != array.shape[axis]:
+                return False
+        return True
+
+    cdef cnp.ndarray accept(self, value, bint any_shape=False):
+        cdef cnp.ndarray array
         if self.holds_strings:
             array = self.to_strings(value)
         elif type(value) is cnp.ndarray and (<cnp.ndarray>value).descr is self.dtype and cnp.PyArray_ISCARRAY_RO(value):
             array = <cnp.ndarray>value
         else:
             array = self.to_numbers(value)
-        if self.rank == FREE:
+        if any_shape or self.fits(array):
             return array
-        if array.ndim != self.rank:
-            if isinstance(value, list) and not value and self.rank and None not in self.spec.shape[1:]:
-                return self.accept(array.reshape((0, *self.spec.shape[1:])))  # No rows, which a list cannot shape.
-            raise self.refusal(f"shape {(<object>array).shape}")
-        for axis in range(self.rank):
-            if self.dims[axis] != FREE and self.dims[axis] != array.shape[axis]:
-                raise self.refusal(f"shape {(<object>array).shape}")
-        return array
+        if isinstance(value, list) and not value and self.rank > 1 and None not in self.spec.shape[1:]:
+            return self.accept(array.reshape((0, *self.spec.shape[1:])))  # No rows, which a list cannot shape.
+        raise self.refusal(f"shape {(<object>array).shape}")
 
     cdef object refusal(self, str came):
         return InputError(f"input {self.name!r} expects {describe(self.spec.dtype, self.spec.shape)}, but got {came}")
@@ -169,9 +178,10 @@ cdef class Binder:
         cdef Py_ssize_t index, count = len(self.inputs)
         cdef Input wanted
         cdef dict named = kwargs
+        cdef bint any_shape = False
         if args:
             if len(args) == 1 and type(args[0]) is not cnp.ndarray and isinstance(args[0], Mapping):
-                named = {**args[0], **kwargs}
+                named, any_shape = {**args[0], **kwargs}, type(args[0]) is AnyShape
                 if len(named) != len(args[0]) + len(kwargs):
                     raise InputError(f"input {next(iter(kwargs.keys() & args[0].keys()))!r} was given twice")
             elif len(args) == 1 and count == 1 and not kwargs:
@@ -188,10 +198,19 @@ cdef class Binder:
             wanted = <Input>self.inputs[index]
             if wanted.name not in named:
                 raise self.wrong_names(named)
-            array = wanted.accept(named[wanted.name])
+            array = wanted.accept(named[wanted.name], any_shape)
             Py_INCREF(array)
             PyTuple_SET_ITEM(arrays, index, array)
         return arrays
+
+    def has_misshapen(self, dict named):
+        """Whether an array among `named` would be refused for its shape."""
+        cdef Input wanted
+        for wanted in self.inputs:
+            value = named.get(wanted.name)
+            if isinstance(value, cnp.ndarray) and not wanted.fits(<cnp.ndarray>value):
+                return True
+        return False
 
     cdef str listing(self):
         cdef Input wanted
@@ -227,7 +246,7 @@ cdef class Runner:
 
     cdef object predict_no_rows(self, tuple arrays):
         for array, spec in zip(arrays, self.predictor.inputs.values()):
-            if spec.shape and spec.shape[0] and not len(array):  # Saved for one batch size, and freed by `batch=`.
+            if spec.shape and spec.shape[0] and array.shape[:1] == (0,):  # Saved for one size, and freed by `batch=`.
                 if outputs := self.empty_from_specs(spec.shape[0]):
                     return outputs
         try:

@@ -3,6 +3,7 @@
 from collections import deque
 
 from dagserve_ext.errors import Closed
+from dagserve_ext.routing import NotOffered
 
 cimport cython
 from libc.stdint cimport int64_t
@@ -10,6 +11,7 @@ from libc.stdint cimport int64_t
 from dagserve_ext.calls cimport Call, Runner, Version, time_on
 from dagserve_ext.nests cimport count_bytes, snapshot
 from dagserve_ext.pool cimport Driver
+from dagserve_ext.routing cimport Address, address_of
 
 cdef int SAMPLES = 4
 cdef int64_t SAMPLE_INTERVAL = 1_000_000_000
@@ -27,37 +29,67 @@ cdef frozenset versions_key(Scope scope):
     return _since_last_swap.union(outdated) if outdated else _since_last_swap
 
 
+cdef Version _new_version(Runner runner, keeper):
+    global _serial
+    cdef Version version = Version.__new__(Version)
+    _serial += 1
+    version.runner, version.keeper, version.serial = runner, keeper, _serial
+    return version
+
+
 @cython.final
 cdef class VersionedRunner(Runner):
-    """A request that has pinned a version holds its `keeper` until it ends."""
+    """A request that has pinned a version holds its `keeper` until it ends.
 
+    Other versions may be kept beside the current one, for calls whose `Address` has their number.
+    """
+
+    cdef readonly dict offers  # What each runner says of itself, by number, the current one first. A change makes a new dict.
+    cdef dict numbered
     cdef object recent
     cdef int64_t next_sample
     cdef Py_ssize_t hurried
 
-    def __init__(self, str name, Runner runner, keeper):
+    def __init__(self, str name, Runner runner, keeper, number=None):
         Runner.__init__(self, name)
         self.versioned = (self,)
         self.recent = deque(maxlen=SAMPLES)
-        self.swap(runner, keeper)
+        self.numbered = {}
+        self.swap(runner, keeper, number)
 
-    def swap(self, Runner runner, keeper):
-        global _serial, _since_last_swap
-        cdef Version old, new = Version.__new__(Version)
-        _serial += 1
-        new.runner, new.keeper, new.serial = runner, keeper, _serial
+    def swap(self, Runner runner, keeper, number=None, keep=()):
+        """Of the versions so far, those whose numbers are in `keep` stay."""
+        cdef dict kept = {each: version for each, version in self.numbered.items() if each in keep and each != number}
+        self._change({number: _new_version(runner, keeper), **kept})
+
+    def add(self, Runner runner, keeper, number):
+        self._change({**self.numbered, number: _new_version(runner, keeper)})
+
+    def keep_only(self, keep):
+        """The current version stays in any case."""
+        self._change({each: version for each, version in self.numbered.items() if each in keep or version is self.version})
+
+    cdef int _change(self, dict numbered) except -1:
+        """The first of `numbered` is to be the current version."""
+        global _since_last_swap
+        cdef Version each, old = self.version, new = next(iter(numbered.values()))
+        cdef dict offers = {number: getattr(each.runner, "offer", None) for number, each in numbered.items()}
+        cdef list come = [each for each in numbered.values() if each not in self.numbered.values()]
+        cdef list gone = [each for each in self.numbered.values() if each not in numbered.values()]
         swapped = frozenset([-new.serial])
-        old, self.version = self.version, new
-        self.width, self.overall = runner.width, runner.overall
-        if old is not None:
+        before = self.numbered, self.offers  # Freed only once everything has changed.
+        self.version, self.numbered, self.offers = new, numbered, offers
+        self.width, self.overall = new.runner.width, new.runner.overall
+        if old is not None and old is not new:
             old.outdated, _since_last_swap = True, swapped
-        if self.hurried:
-            runner.hurry(self.hurried)
-        if old is not None:  # Few more rows will come, so its partial batches go now. A runner serves only one turn.
-            old.runner.hurry(1)
+        for each in come if self.hurried else ():
+            each.runner.hurry(self.hurried)
+        for each in gone:  # Few more rows will come, so its partial batches go now. A runner serves only one turn.
+            each.runner.hurry(1)
+        del before
 
     def retire(self):
-        self.version, self.versioned = None, ()
+        self.version, self.versioned, self.numbered = None, (), {}
         self.recent.clear()
 
     def samples(self):
@@ -66,16 +98,22 @@ cdef class VersionedRunner(Runner):
 
     cdef int hurry(self, int change) except -1:
         self.hurried += change
-        cdef Version version = self.version
-        if version is not None:
-            version.runner.hurry(change)
+        for version in self.numbered.values():
+            (<Version>version).runner.hurry(change)
 
     cdef int start(self, Call parent, Py_ssize_t slot, tuple args, dict kwargs, Driver here) except -1:
-        cdef Version version = parent.scope.pin(self)
+        cdef Version asked, version = parent.scope.pin(self)
+        cdef Address address = address_of(args)
         cdef SampledCall call
         if version is None:
             raise Closed(f"{self.name!r} is closed")
-        if time_on(here) < self.next_sample:
+        if address is not None and address.number is not None:
+            asked = self.numbered.get(address.number)
+            if asked is None:
+                raise NotOffered(f"{self.name!r} no longer serves version {address.number}")
+            if asked is not version:
+                version = parent.scope.shared_pins()[asked.runner] = asked
+        if time_on(here) < self.next_sample or (address is not None and version is not self.version):
             return version.runner.start(parent, slot, args, kwargs, here)
         self.next_sample = time_on(here) + SAMPLE_INTERVAL
         call = SampledCall.__new__(SampledCall)

@@ -34,6 +34,8 @@ class Predictor(abc.ABC):
     metadata: Mapping[str, Any] = MappingProxyType({})
     on_device = False
     """Whether it takes and gives arrays on a GPU. Only dagserve's own predictors can."""
+    platform = "dagserve"
+    """What a server calls the engine, in Triton's words where it has them."""
 
     @abc.abstractmethod
     def predict(self, *inputs: NDArray[Any]) -> Sequence[NDArray[Any]]:

@@ -19,7 +19,7 @@ _NATIVE_ENGINE = {Format.ONNX: "onnxruntime", Format.TFLITE: "litert", Format.PL
 
 
 @contextlib.contextmanager
-def predictor_factory(options: ModelOptions, replicas: int) -> Iterator[Callable[[], Predictor]]:
+def predictor_factory(options: ModelOptions, replicas: int, all_signatures: bool) -> Iterator[Callable[[], Predictor]]:
     """Give a function that loads the model. It may need temporary files, so it works only inside the block."""
     backend = options.source if isinstance(options.source, Predictor) else options.backend
     if not isinstance(backend, str | None):
@@ -43,7 +43,9 @@ def predictor_factory(options: ModelOptions, replicas: int) -> Iterator[Callable
     options = _on_device(engine, options)
     if engine == native and options.precision == "fp32" and not options.shapes:
         with opening.runnable(file, options) as runnable:
-            yield functools.partial(opening.open_file, runnable, options, replicas=replicas)
+            yield functools.partial(
+                opening.open_file, runnable, options, replicas=replicas, all_signatures=all_signatures
+            )
         return
     if engine == native == "tensorflow":
         raise ModelError('precision= and shapes= apply to a conversion; add backend="onnxruntime" or "litert"')

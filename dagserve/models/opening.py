@@ -16,6 +16,7 @@ from dagserve.backends.formats import Format, ModelFile, checkpoint_prefix, reco
 from dagserve.backends.predictor import Predictor
 from dagserve.backends.tensorflow import runtime
 from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor
+from dagserve.backends.tensorflow.signatures import load_all_signatures
 from dagserve.errors import ModelError
 from dagserve.models.locations import temporary_folder
 from dagserve.models.options import ModelOptions
@@ -117,7 +118,14 @@ def graph_options(options: ModelOptions) -> GraphOptions:
     return GraphOptions(**{name: getattr(options, name) for name in attrs.fields_dict(GraphOptions)})
 
 
-def open_file(file: ModelFile, options: ModelOptions, *, replicas: int = 1, encode_strings: bool = False) -> Predictor:
+def open_file(
+    file: ModelFile,
+    options: ModelOptions,
+    *,
+    replicas: int = 1,
+    encode_strings: bool = False,
+    all_signatures: bool = False,
+) -> Predictor:
     """Open a file that `runnable` gave."""
     if file.format is Format.ONNX:
         from dagserve.backends.onnx.predictor import OnnxPredictor
@@ -142,4 +150,6 @@ def open_file(file: ModelFile, options: ModelOptions, *, replicas: int = 1, enco
             dequantize=options.dequantize,
             threads=options.threads or max(1, runtime.cores() // replicas),  # A pool for each replica.
         )
+    if all_signatures and file.format is Format.SAVED_MODEL:
+        return load_all_signatures(file, graph_options(options))
     return TensorFlowPredictor.from_file(file, graph_options(options))

@@ -1,12 +1,14 @@
 """The one request path. A protocol decodes a request into an `Inference`, runs it, and encodes the `Answer`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import attrs
 import numpy as np
 
 from dagserve.backends.predictor import TensorSpec
+from dagserve.models.loading import DEFAULT_SIGNATURE
 from dagserve.models.model import Model
 from dagserve.serving.faults import Fault
 from dagserve.serving.formed_calls import (
@@ -23,7 +25,6 @@ from dagserve.serving.tensors import Tensor
 from dagserve.steps.experiment import Experiment
 from dagserve.steps.step import Options, Step
 
-DEFAULT_SIGNATURE = "serving_default"
 PREDICT = "tensorflow/serving/predict"
 
 
@@ -45,6 +46,8 @@ class Endpoint:
     signature = DEFAULT_SIGNATURE
     method = PREDICT
     version = 1
+    tensor_names: Mapping[str, str] = MappingProxyType({})
+    """The tensor in a TensorFlow graph that each input and output stands for."""
     checker: CallChecker | None = None
     """For the calls of a `Remote`. A model has none, as it takes and gives nothing but tensors by name."""
 

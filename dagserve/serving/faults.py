@@ -4,6 +4,7 @@ import enum
 
 from dagserve.errors import Closed, Error, InputError, Overloaded
 from dagserve.runtime.service import logger
+from dagserve_ext.routing import NotOffered
 
 _LONGEST_MESSAGE = 1000  # It may quote a request, and gRPC carries it in a header.
 
@@ -42,6 +43,7 @@ class Fault(Error):
 
 _EXPECTED = {
     InputError: Status.INVALID_ARGUMENT,
+    NotOffered: Status.NOT_FOUND,
     Overloaded: Status.OVERLOADED,
     Closed: Status.UNAVAILABLE,
     TimeoutError: Status.DEADLINE_EXCEEDED,

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import Budget, Limits
 from dagserve.serving.served import Served
+from dagserve.serving.served_model import ServedModel, model_in
 from dagserve.steps.decorated import name_of
 from dagserve.steps.op import as_step
 
@@ -33,8 +34,12 @@ class Gateway:
         self._token = None if token is None else token.encode()
         self.served: dict[str, Served] = {}
         try:
-            for name, step in steps.items():
-                self.served[name] = Served(name, as_step(step))
+            # Models go first, so that one which a pipeline also uses loads once, with all its signatures.
+            started = {name: as_step(step) for name, step in steps.items()}
+            for name, step in sorted(started.items(), key=lambda pair: model_in(pair[1]) is None):
+                model = model_in(step)
+                self.served[name] = Served(name, step) if model is None else ServedModel(name, step, model)
+            self.served = {name: self.served[name] for name in steps}
         except BaseException:
             self.close()
             raise

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dagserve.serving.endpoint import DEFAULT_SIGNATURE, Endpoint
+from dagserve.models.loading import DEFAULT_SIGNATURE
+from dagserve.serving.endpoint import Endpoint
 from dagserve.serving.faults import Fault, Status
 from dagserve.steps.step import Step
 

@@ -15,7 +15,8 @@ from dagserve.backends.tensorflow.dtypes import Shape
 from dagserve.backends.tensorflow.endpoints import Endpoints, choose_endpoints, choose_signature
 from dagserve.backends.tensorflow.files import StoredGraph
 from dagserve.backends.tensorflow.graph import Graph, Tensor
-from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor, cut_out
+from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor
+from dagserve.backends.tensorflow.wiring import Wiring, cut_out
 from dagserve.errors import ModelError, import_extra
 
 _TABLE = re.compile(r".*HashTable.*")
@@ -38,7 +39,7 @@ def freeze(file: ModelFile, options: GraphOptions, specs: Mapping[str, TensorSpe
     """Keep what lies between the inputs and the outputs, with the variables as constants. `specs` are the inputs'."""
     tf = import_tensorflow()
     graph, inputs, outputs = _read_graph(file, options)
-    feeds, fetches = cut_out(graph, inputs, outputs)
+    [(feeds, fetches)] = cut_out(graph, [Wiring(inputs, outputs)])
     nodes = graph.needed_by(tensor.node for tensor in (*feeds, *fetches))
     _require_freezable(graph, nodes)
     graph.keep_only(nodes)

@@ -31,6 +31,7 @@ class LiteRtPredictor(Predictor):
     Quantised inputs and outputs are the stored integers, or with `dequantize` the numbers that they stand for.
     """
 
+    platform = "tensorflow_lite"
     _interpreter: Any
     _engine: Any
     _spent: bool

@@ -32,6 +32,8 @@ def import_onnxruntime() -> ModuleType:
 class OnnxPredictor(Predictor):
     """Strings come back as `str`, ONNX's own type, or with `encode_strings` as the bytes that TensorFlow gives."""
 
+    platform = "onnxruntime_onnx"
+
     def __init__(
         self,
         path: Path,

@@ -4,21 +4,23 @@ import contextlib
 import copy
 import glob
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import attrs
 from numpy.typing import NDArray
 
-from dagserve.backends.formats import ModelFile, require_content
+from dagserve.backends.formats import Format, ModelFile, require_content
 from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.backends.tensorflow import placing, protos, runtime, screening, state, weights
 from dagserve.backends.tensorflow.dtypes import numpy_dtype
-from dagserve.backends.tensorflow.endpoints import Endpoints, Names, choose_endpoints, choose_signature, signatures
+from dagserve.backends.tensorflow.endpoints import Endpoints, Names, choose_signature, signatures
 from dagserve.backends.tensorflow.files import StoredGraph
-from dagserve.backends.tensorflow.graph import PLACEHOLDERS, Graph, Tensor, listed
+from dagserve.backends.tensorflow.graph import Graph, Tensor
 from dagserve.backends.tensorflow.protos import Message
+from dagserve.backends.tensorflow.wiring import Wiring, cut_out, require_fed
 from dagserve.errors import Error, ModelError
 from dagserve_ext import tf_session
 
@@ -41,7 +43,12 @@ class GraphOptions:
 class TensorFlowPredictor(Predictor):
     """One signature, or one set of feeds and fetches, on a session that holds only what they need."""
 
-    def __init__(self, stored: StoredGraph, options: GraphOptions) -> None:
+    others: Mapping[str, "TensorFlowPredictor | str"] = MappingProxyType({})
+    """More signatures on the same session, which closes with this predictor. For one that cannot run, the cause."""
+    is_default = True
+    """False if the file left a choice of signatures, and this is only the first of them."""
+
+    def __init__(self, stored: StoredGraph, options: GraphOptions, others: Sequence[str] = ()) -> None:
         """Load `stored`, whose graph is cut down in place."""
         runtime.start(options.op_libraries)
         meta_graph = stored.meta_graph
@@ -50,15 +57,20 @@ class TensorFlowPredictor(Predictor):
         assets = stored.assets()
         for tensor, path in assets.items():
             graph.set_path(tensor, path)
-        inputs, outputs = choose_endpoints(
-            graph, None if signature is None else meta_graph.signature_def[signature], options.inputs, options.outputs
-        )
-        feeds, fetches = cut_out(graph, inputs, outputs)
-        needed = graph.needed_by(tensor.node for tensor in (*feeds, *fetches))
-        _require_fed(needed, feeds)
+        own = Wiring.of(graph, meta_graph, signature, options.inputs, options.outputs)
+        runnable, causes = _screen_signatures(graph, meta_graph, others, options.trusted)
+        wirings = [own, *runnable]
+        cuts = cut_out(graph, wirings)
+        needed = graph.needed_by(tensor.node for feeds, fetches in cuts for tensor in (*feeds, *fetches))
+        require_fed(needed, [feed for feeds, _ in cuts for feed in feeds])
+        writers = [
+            state.changes_state(graph, graph.needed_by((fetch.node for fetch in fetches), feeds))
+            for feeds, fetches in cuts
+        ]
 
+        is_saved_model = stored.file is not None and stored.file.format is Format.SAVED_MODEL
+        self.platform = "tensorflow_savedmodel" if is_saved_model else "tensorflow_graphdef"
         self.metadata = _metadata(stored, signature)
-        self.keeps_state = state.changes_state(graph, needed)
         self._threads = options.threads or 0
         with contextlib.ExitStack() as temporary_files, contextlib.ExitStack() as undo:
             stages = _setup_stages(graph, stored, needed, options.checkpoint, temporary_files)
@@ -76,10 +88,11 @@ class TensorFlowPredictor(Predictor):
                 placing.place(graph.graph_def, config, options.device[0])
             self._session = tf_session.Session(graph.graph_def.SerializeToString(), config.SerializeToString())
             undo.callback(self._session.close)
-            self.inputs = self._specs(inputs, feeds, infer_shapes=False)
-            self.outputs = self._specs(outputs, fetches, infer_shapes=True)
+            predictors = [self, *(copy.copy(self) for _ in runnable)]
+            for predictor, wiring, cut, is_writer in zip(predictors, wirings, cuts, writers, strict=True):
+                predictor._wire(wiring, *cut, is_writer)
             self._set_up(large, stages)
-            self._call = self._new_call(feeds, fetches)
+            self.others = {**{each.metadata["signature"]: each for each in predictors[1:]}, **causes}
             undo.pop_all()
         self._open_replicas = {id(self)}
 
@@ -113,6 +126,14 @@ class TensorFlowPredictor(Predictor):
         if not self._open_replicas:
             self._session.close()
 
+    def _wire(self, wiring: Wiring, feeds: list[Tensor], fetches: list[Tensor], keeps_state: bool) -> None:
+        self.wiring, self.keeps_state = wiring, keeps_state
+        if wiring.signature is not None:
+            self.metadata = {**self.metadata, "signature": wiring.signature}
+        self.inputs = self._specs(wiring.inputs, feeds, infer_shapes=False)
+        self.outputs = self._specs(wiring.outputs, fetches, infer_shapes=True)
+        self._call = self._new_call(feeds, fetches)
+
     def _specs(self, endpoints: Endpoints, tensors: list[Tensor], *, infer_shapes: bool) -> dict[str, TensorSpec]:
         specs = {}
         for (name, endpoint), tensor in zip(endpoints.items(), tensors, strict=True):
@@ -138,24 +159,26 @@ class TensorFlowPredictor(Predictor):
         return tf_session.Call(self._session, fed, fetched, targets, inline, self._threads, runtime.cores())
 
 
-def cut_out(graph: Graph, inputs: Endpoints, outputs: Endpoints) -> tuple[list[Tensor], list[Tensor]]:
-    """Put a placeholder in the place of each input, and give the tensors to feed and to fetch."""
-    placeholders = {feed.tensor: graph.cut_at(feed.tensor, feed.shape, feed.data_type) for feed in inputs.values()}
-    if len(placeholders) != len(inputs):
-        raise ModelError(f"two of the inputs {listed(inputs)} are the same tensor")
-    fetches = []
-    for fetch in outputs.values():
-        if placeholder := placeholders.get(fetch.tensor):  # TensorFlow refuses to fetch a tensor that is fed.
-            data_type = graph.nodes[placeholder.node].attr["dtype"].type
-            fetches.append(Tensor(graph.add("Identity", [placeholder], T={"type": data_type})))
-        else:
-            fetches.append(fetch.tensor)
-    return list(placeholders.values()), fetches
-
-
-def _require_fed(needed: list[Message], feeds: list[Tensor]) -> None:
-    if unfed := [node.name for node in needed if node.op in PLACEHOLDERS and Tensor(node.name) not in feeds]:
-        raise ModelError(f"the outputs also depend on {listed(unfed)}; add that to inputs=")
+def _screen_signatures(
+    graph: Graph, meta_graph: Message, names: Sequence[str], trusted: bool
+) -> tuple[list[Wiring], dict[str, str]]:
+    """The signatures that can run, as far as the graph shows, and why each of the others cannot."""
+    runnable, causes = [], {}
+    for name in names:
+        try:
+            wiring = Wiring.of(graph, meta_graph, name)
+            nodes = wiring.computed(graph)
+            require_fed(nodes, [])
+            for alias, endpoint in (*wiring.inputs.items(), *wiring.outputs.items()):
+                if endpoint.data_type:
+                    numpy_dtype(endpoint.data_type, alias)
+            if not trusted:
+                screening.refuse_side_effects(graph, nodes)
+            screening.require_kernels(graph, nodes)
+            runnable.append(wiring)
+        except ModelError as cause:
+            causes[name] = str(cause)
+    return runnable, causes
 
 
 def _refuse_stand_ins(assets: dict[str, Path], nodes: list[Message]) -> None:

@@ -26,6 +26,7 @@ class TensorRTPredictor(Predictor):
     """It takes arrays on the host or a GPU, and gives `DeviceArray`s as soon as their work is queued."""
 
     on_device = True
+    platform = "tensorrt_plan"
 
     def __init__(self, engine: Engine, inputs: Names | None, outputs: Names | None, cuda_graphs: bool) -> None:
         self._engine, self._choices = engine, (inputs, outputs, cuda_graphs)

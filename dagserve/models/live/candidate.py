@@ -18,6 +18,8 @@ from dagserve.models.live.warmup import WARMUP_FILE, read_requests
 from dagserve.models.loading import LoadedModel, load_model
 from dagserve.models.options import ModelOptions, explained
 from dagserve.runtime.batch import Batch
+from dagserve_ext.routing import Address
+from dagserve_ext.signature import AnyShape, Binder
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 Arrays: TypeAlias = tuple[NDArray[Any], ...]
@@ -35,6 +37,7 @@ class Candidate:
     replaces: LoadedModel | None = None
     """The version whose inputs and outputs it must have."""
     recent: Sequence[Call] = ()
+    all_signatures: bool = False
     _recorded: Sequence[Call] = attrs.field(default=(), init=False)
 
     @contextlib.contextmanager
@@ -50,7 +53,7 @@ class Candidate:
             return load_model(self.options, replicas)
         with explained(f"cannot load {self.label}"), self.opened() as path:
             try:
-                loaded = load_model(attrs.evolve(self.options, source=path), replicas)
+                loaded = load_model(attrs.evolve(self.options, source=path), replicas, self.all_signatures)
             except ModelError as error:  # It names a path that the user may never have seen.
                 raise ModelError(str(error).removeprefix(f"cannot load {path}: ")) from error.__cause__
             try:
@@ -70,30 +73,51 @@ class Candidate:
             keys = chosen if isinstance(chosen, dict) else dict(zip(chosen, chosen, strict=True))
             usable = [request for request in requests if request.keys() >= set(keys.values())]
             requests = [{alias: request[key] for alias, key in keys.items()} for request in usable]
-        return [((request,), {}) for request in requests]
+        for name, other in loaded.others.items():
+            if not isinstance(other, str):
+                for request in read_requests(file, name):
+                    with contextlib.suppress(ModelError):  # It fails alone, when it is called.
+                        _answer(other, other.bind, None, WARMUP_FILE, ((AnyShape(request),), {}))
+        return [((AnyShape(request) if loaded.takes_any_shape else request,), {}) for request in requests]
 
-    def prove(self, loaded: LoadedModel, bind: Callable[..., Arrays], batch: Batch | None) -> None:
+    def prove(self, loaded: LoadedModel, bind: Binder, batch: Batch | None) -> None:
         """Raise unless it can take the place of the version before, and every replica answers."""
         with explained(f"cannot serve {self.label}"):
-            if self.replaces is not None:
+            if self.replaces is not None and self.replaces.has_default:
                 _require_compatible(self.replaces, loaded)
             trials = [(f"a request in {WARMUP_FILE}", call) for call in self._recorded]
-            if self.replaces is not None:
-                trials += [("a recent call that the serving version answered", call) for call in self.recent]
-            else:  # A version that returns has proved itself, and need not take all that its successor did.
-                for call in self.recent:
-                    with contextlib.suppress(ModelError):
-                        _answer(loaded, bind, batch, "a recent call", call)
+            answered = False
+            for recent in self.recent:
+                try:
+                    answered |= self._answer_again(loaded, bind, batch, recent)
+                except ModelError:
+                    # A version that returns has proved itself, and need not take all that its successor did.
+                    if self.replaces is not None:
+                        raise
             if not self.is_first and batch is not None and batch.sizes:
                 trials += [("a warmup= sample", ((sample,), {})) for sample in self.options.warmup]
-            answered = False
             for what, call in trials:  # A generator's closure would keep `loaded` alive through a traceback.
                 answered |= _answer(loaded, bind, batch, what, call)
-            if self.replaces is not None and not answered and not self.options.warmup:
+            if self.replaces is not None and loaded.has_default and not answered and not self.options.warmup:
                 _answer(loaded, bind, batch, "made-up inputs", _made_up(loaded))
 
+    def _answer_again(self, loaded: LoadedModel, bind: Binder, batch: Batch | None, call: Call) -> bool:
+        what = "a recent call that the serving version answered"
+        if not call[0] or not isinstance(address := call[0][0], Address):
+            return _answer(loaded, bind, batch, what, call)
+        inputs = call[0][1]
+        if not address.checks_shapes and loaded.takes_any_shape:
+            inputs = AnyShape(inputs)
+        if address.signature is None:
+            return _answer(loaded, bind, None if bind.has_misshapen(call[0][1]) else batch, what, ((inputs,), {}))
+        # Any other signature may change or go, as no pipeline was built on it.
+        was, now = (each and each.named(address.signature) for each in (self.replaces, loaded))
+        if was is None or now is None or was.inputs != now.inputs:
+            return False
+        return _answer(now, now.bind, None, what, ((inputs,), {}))
 
-def _answer(loaded: LoadedModel, bind: Callable[..., Arrays], batch: Batch | None, what: str, call: Call) -> bool:
+
+def _answer(loaded: LoadedModel, bind: Binder, batch: Batch | None, what: str, call: Call) -> bool:
     """Run a call on every replica, and tell whether that proved anything."""
     try:
         arrays = bind(*call[0], **call[1])
@@ -135,6 +159,8 @@ def _made_up(loaded: LoadedModel) -> Call:
 
 def _require_compatible(old: LoadedModel, new: LoadedModel) -> None:
     """Every call that worked must work, and give what its caller expects."""
+    if not new.has_default:
+        raise ModelError(f"it has no signature {old.signature!r}, and several others")
     if old.inputs.keys() != new.inputs.keys():
         raise ModelError(f"its inputs are {list(new.inputs)}, but the serving version's are {list(old.inputs)}")
     # A lone output comes back as an array, which another would turn into a dict.

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -43,6 +43,14 @@ def _mapping(values: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(values or {})
 
 
+def _policy(policy: Any) -> Any:
+    if isinstance(policy, list | tuple) and all(map(_is_version, policy)):
+        return tuple(policy)
+    if policy != "all" and not (_is_version(policy) and policy):
+        raise ValueError(f"serve_versions= is how many of the latest, 'all', or a list of numbers, not {policy!r}")
+    return policy
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class LiveOptions:
     """The arguments of `ds.Model` that lead to a path for `ModelOptions`. Those that may hold secrets have no repr."""
@@ -50,6 +58,8 @@ class LiveOptions:
     url: Url | None = attrs.field(default=None, repr=False)
     version: int | str | None = None
     labels: dict[str, int] = attrs.field(default=None, converter=_mapping)
+    serve_versions: int | Literal["all"] | tuple[int, ...] = attrs.field(default=1, converter=_policy)
+    """What a server offers beside the labelled ones: so many of the latest, all, or those listed."""
     watch: bool | float | None = None
     on_reload: Callable[[ReloadEvent], object] | None = attrs.field(
         default=None, validator=attrs.validators.optional(attrs.validators.is_callable())
@@ -87,6 +97,17 @@ class LiveOptions:
         if self.watch is True:
             return _LOCAL_INTERVAL if self.url is None else _REMOTE_INTERVAL
         return self.watch or None
+
+    @property
+    def named_versions(self) -> set[int]:
+        """Those that a server must offer."""
+        return {*self.labels.values(), *(self.serve_versions if isinstance(self.serve_versions, tuple) else ())}
+
+    def versions_to_serve(self, current: int, existing: Iterable[int]) -> set[int]:
+        """None is higher than `current` unless it is named, since that would undo a rollback or a refusal."""
+        latest = sorted({current, *(number for number in existing if number < current)}, reverse=True)
+        count = 1 if isinstance(self.serve_versions, tuple) else self.serve_versions
+        return self.named_versions.union(latest if count == "all" else latest[:count])
 
     @property
     def pinned(self) -> int | None:

@@ -60,6 +60,8 @@ class Reloader:
             self.versions.serve(self._store.stand_in(error))
             self._reported[None] = "unreadable"
             logger.warning("%r serves its copy in the cache: %s", self.versions.name, error)
+        if self.versions.audience.servers:
+            self.offer()
         if (interval := self._live.interval) is not None:
             self._crew.start(lambda: self._watch(interval), self._cannot_watch)
 
@@ -69,6 +71,39 @@ class Reloader:
         if self._turn.acquire(timeout=deadline.grace()):
             self._turn.release()
         self._crew.join(deadline.grace())
+
+    def offer(self) -> None:
+        """Load what a server's clients may ask for. A labelled version that does not load is an error."""
+        with self._changing():
+            try:
+                self.versions.add_signatures()
+            except ModelError as error:
+                logger.warning("%s", error)
+            if errors := self._serve_beside():
+                raise errors[0]
+
+    def _serve_beside(self) -> list[ModelError]:
+        """Give the reasons against versions that were asked for by number."""
+        if not self.versions.audience.servers:
+            return []
+        loaded = list(self.versions.runner.offers)
+        existing, errors = loaded, []
+        if self._live.serve_versions != 1:
+            with contextlib.suppress(ModelError):
+                existing = [entry.rank for entry in self._store.entries() if entry.name]
+        wanted = self._live.versions_to_serve(loaded[0], existing)
+        self.versions.drop_versions_but(wanted)
+        for number in sorted(wanted.difference(loaded)):
+            try:
+                self.versions.add_version(number)
+            except ModelError as error:
+                if number in self._live.named_versions:
+                    errors.append(error)
+                else:
+                    logger.warning("%r goes without version %s: %s", self.versions.name, number, str(error))
+        if not self.versions.audience.servers:  # The last one left meanwhile.
+            self.versions.drop_versions_but(())
+        return errors
 
     def reload(self) -> bool:
         """Tell whether the version changed."""
@@ -87,6 +122,7 @@ class Reloader:
             self._announce("rolled back", before.number)
             with contextlib.suppress(ModelError):
                 self._note_passed_over()
+            self._serve_beside()
 
     def _note_passed_over(self) -> dict[Entry, object]:
         """A rollback must not be undone by a version that already lay between the two."""
@@ -204,6 +240,7 @@ class Reloader:
             self.versions.serve(fetched)
             self._left = {left: content for left, content in self._left.items() if left > entry}
             self._announce("swapped", before.number)
+            self._serve_beside()
         self._reported.pop(entry, None)
 
     def _verdict_on(self, entry: Entry, stamp: object, error: ModelError) -> _Verdict:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,12 @@ def _open_store(options: ModelOptions, live: LiveOptions, stopping: threading.Ev
     return LocalStore(options.source, _companions(options))
 
 
-def portable_loader(options: ModelOptions, candidate: Candidate) -> Callable[[], Callable[..., Any]]:
+def portable_loader(
+    options: ModelOptions, candidate: Candidate, signature: str | None = None
+) -> Callable[[], Callable[..., Any]]:
     """A function that can be pickled, and loads the version of `candidate` in another process."""
+    if signature is not None:
+        options = attrs.evolve(options, signature=signature, inputs=None, outputs=None, warmup=None)
     key = None if candidate.live.key is None else read_key(candidate.live.key)
     live = attrs.evolve(candidate.live, version=candidate.number, key=key, on_reload=None)
     return functools.partial(_load_runner, options, live)
@@ -77,6 +81,13 @@ class Served:
     keepsake: Keepsake | None
 
 
+@attrs.define
+class Audience:
+    """The servers that offer a model. While there are any, it loads all its signatures and labelled versions."""
+
+    servers: set[object] = attrs.Factory(set)
+
+
 class Versions:
     """One thread at a time may change the version. Any thread may read it, or close."""
 
@@ -85,9 +96,14 @@ class Versions:
     serving: Served
 
     def __init__(
-        self, name: str, options: ModelOptions, live: LiveOptions, build: Callable[[Candidate, Service], None]
+        self,
+        name: str,
+        options: ModelOptions,
+        live: LiveOptions,
+        build: Callable[[Candidate, Service], None],
+        audience: Audience,
     ) -> None:
-        self.name, self.live = name, live
+        self.name, self.live, self.audience = name, live, audience
         self.stopping = threading.Event()
         self.store = _open_store(options, live, self.stopping)
         self._options, self._build = options, build
@@ -114,19 +130,43 @@ class Versions:
     def go_back(self) -> None:
         if not self._history:
             raise ModelError(f"{self.name!r} has no earlier version to roll back to")
-        target = self._history[-1]
+        self._load_again(self._history[-1], f"cannot roll {self.name!r} back")
+        self._history.pop()
+
+    def add_signatures(self) -> None:
+        """A version that was loaded before any server came has only its own signature."""
+        if self.loaded.left_out:
+            failure = f"cannot load {self.name!r} again with all its signatures"
+            if self.loaded.predictor.keeps_state and self.runner.samples():
+                raise ModelError(f"{failure}: it would lose its state. Serve it before its first call")
+            self._load_again(self.serving, failure)
+
+    def add_version(self, number: int) -> None:
+        """Load a version beside the current one."""
+        with explained(f"cannot serve version {number} of {self.store.label}"):
+            fetched = self.store.fetch(choose(self.store.entries(), number)[0])
+        live = attrs.evolve(self.live, version=number)
+        lease = self._start(attrs.evolve(self._candidate(fetched.path, fetched.entry), live=live, recent=()))
+        with self._holding(lease):
+            self.runner.add(lease.service.product, lease, number)
+
+    def drop_versions_but(self, numbers: Container[int]) -> None:
+        with self._guard:
+            if not self.stopping.is_set():
+                self.runner.keep_only(numbers)
+
+    def _load_again(self, target: Served, failure: str) -> None:
         with contextlib.ExitStack() as stack:
-            with explained(f"cannot roll {self.name!r} back"):
+            with explained(failure):
                 path = stack.enter_context(target.keepsake.restored()) if target.keepsake else target.fetched.path
-            self._require_kept(target)
+            self._require_kept(target, failure)
             lease = self._start(self._candidate(path, target.fetched.entry))
         try:
-            self._require_kept(target)
+            self._require_kept(target, failure)
         except ModelError:
             lease.release()
             raise
         self._install(lease, target)
-        self._history.pop()
 
     def require_open(self) -> None:
         if self.stopping.is_set():
@@ -144,30 +184,47 @@ class Versions:
     def _candidate(self, path: Path, entry: Entry) -> Candidate:
         options, label = attrs.evolve(self._options, source=path), self.store.label_of(entry)
         recent = self.runner.samples() if self._has_begun else []
-        return Candidate(options, self.live, label, entry.number, is_first=not self._has_begun, recent=recent)
+        return Candidate(
+            options,
+            self.live,
+            label,
+            entry.number,
+            is_first=not self._has_begun,
+            recent=recent,
+            all_signatures=bool(self.audience.servers),
+        )
 
     def _start(self, candidate: Candidate) -> Lease:
         self.require_open()
         return Share(self.name).acquire(functools.partial(self._build, candidate))
 
     def _install(self, lease: Lease, served: Served) -> None:
-        with self._guard:
-            if is_open := not self.stopping.is_set():
-                self._leases = [*(each for each in self._leases if each()), weakref.ref(lease)]
-                if self._has_begun:
-                    self.runner.swap(lease.service.product, lease)
-                else:
-                    self.runner = VersionedRunner(self.name, lease.service.product, lease)
-                self.loaded, self.serving, self._has_begun = lease.service.details, served, True
-        if not is_open:
-            lease.release()
-            raise Closed(f"{self.name!r} was closed while a version loaded")
+        router = lease.service.product
+        number = router.offer.number
+        with self._holding(lease):
+            if self._has_begun:
+                keep = self.live.versions_to_serve(number, self.runner.offers) if self.audience.servers else ()
+                self.runner.swap(router, lease, number, keep)
+            else:
+                self.runner = VersionedRunner(self.name, router, lease, number)
+            self.loaded, self.serving, self._has_begun = lease.service.details, served, True
         self.store.remember(served.fetched)
 
-    def _require_kept(self, target: Served) -> None:
+    @contextlib.contextmanager
+    def _holding(self, lease: Lease) -> Iterator[None]:
+        """The block hands `lease` to the runner, unless the model has closed meanwhile."""
+        with self._guard:
+            if not self.stopping.is_set():
+                self._leases = [*(each for each in self._leases if each()), weakref.ref(lease)]
+                yield
+                return
+        lease.release()
+        raise Closed(f"{self.name!r} was closed while a version loaded")
+
+    def _require_kept(self, target: Served, failure: str) -> None:
         if target.keepsake is None and not self.store.is_intact(target.fetched):
             label = self.store.label_of(target.fetched.entry)
-            raise ModelError(f"cannot roll {self.name!r} back: {label} has changed or gone, and no copy was kept")
+            raise ModelError(f"{failure}: {label} has changed or gone, and no copy was kept")
 
     def _keep(self, fetched: Fetched) -> Keepsake | None:
         """Copy a model that is replaced in place, unless it is large and shows no sign of ever being replaced."""
