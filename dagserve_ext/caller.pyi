@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from dagserve_ext.counters import Counters
 from dagserve_ext.delivery import FutureRequest, LoopRequest
 from dagserve_ext.entrance import Entrance
 
@@ -12,6 +13,7 @@ def is_serial() -> bool: ...
 
 class Door:
     entrance: Entrance | None
+    requests: Counters
 
 class Caller:
     _timeout: float | None

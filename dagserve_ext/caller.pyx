@@ -7,6 +7,7 @@ cimport cython
 from cpython.contextvars cimport get_value_no_default
 from cpython.pythread cimport PyThread_get_thread_ident
 
+from dagserve_ext.counters cimport Counters
 from dagserve_ext.delivery cimport FutureRequest, LoopRequest
 from dagserve_ext.entrance cimport Entrance, Request
 from dagserve_ext.loop_future cimport LoopFuture
@@ -48,6 +49,10 @@ cdef class Door:
     """Holds a step's entrance while it is started. A step and its `options` views share one."""
 
     cdef public Entrance entrance
+    cdef readonly Counters requests  # Its own callers' calls, from end to end.
+
+    def __cinit__(self):
+        self.requests = Counters()
 
 
 cdef class Caller:
@@ -82,7 +87,7 @@ cdef class Caller:
         outer = current_driver()
         driver = new_driver(entrance.pool, outer)
         request = Request.__new__(Request)
-        request.waiter = driver
+        request.waiter, request.counters = driver, self._door.requests
         driver.serial = is_serial()
         try:
             entrance.enter(request, args, kwargs or None, self._timeout, self._priority, True)
@@ -104,7 +109,7 @@ cdef class Caller:
 
     def _submit(self, future, tuple args, dict kwargs):
         cdef FutureRequest request = FutureRequest.__new__(FutureRequest)
-        request.future = future
+        request.future, request.counters = future, self._door.requests
         self._entrance("submit").enter(request, args, kwargs or None, self._timeout, self._priority, False)
         return request
 
@@ -118,7 +123,7 @@ cdef class Caller:
                 return None
         if _get_running_loop is None:
             from asyncio import get_running_loop as _get_running_loop
-        request.future = LoopFuture.__new__(LoopFuture)
+        request.future, request.counters = LoopFuture.__new__(LoopFuture), self._door.requests
         request.future.mailbox = mailbox_of(_get_running_loop())
         entrance.enter(request, args, kwargs or None, self._timeout, self._priority, False)
         return request
@@ -207,7 +212,7 @@ cdef class Stream:
     cdef int _read_one(self) except -1:
         cdef StreamRequest request = StreamRequest.__new__(StreamRequest)
         cdef Entrance entrance
-        request.stream, request.waiter = self, self.waiter
+        request.stream, request.waiter, request.counters = self, self.waiter, self.step._door.requests
         try:
             args = next(self.calls, None)
             if args is None:

@@ -6,6 +6,7 @@ from cpython.contextvars cimport PyContext_CopyCurrent
 from libc.math cimport INFINITY
 
 from dagserve_ext.calls cimport Call, Scope, cancellation, describe_work
+from dagserve_ext.counters cimport record_one
 from dagserve_ext.deadlock cimport on_shared_loop, shared_loop
 from dagserve_ext.invocation cimport Invocation, calling_op
 from dagserve_ext.pool cimport current_driver
@@ -30,6 +31,11 @@ cdef class Request(TimedCall):
             self.scope.record.ended, self.scope.record.error = now(), error
         self.value, self.error, self.settled = value, error, True
         self.notify(here)
+
+    cdef int _count(self, int64_t ended, value, error) except -1:
+        """As for a node, being cancelled is no failure."""
+        cdef bint failed = error is not None and type(error) is not type(cancellation())
+        record_one(self.counters, 0, ended - self.created, ended, failed)
 
     cdef int abort(self, reason) except -1:
         self.cut_short(type(reason)(*reason.args), None)
@@ -113,6 +119,7 @@ cdef class Entrance:
             raise Closed(f"{self.runner.name!r} is closed; call start() to use it again")
         cdef Runner runner = self.runner
         request.scope, request.entrance, request.lease, request.runner = scope, self, self.lease, runner
+        request.created = now()
         if scope.depth or not self.is_full():  # Admitted work is never refused further in.
             self._admit(request)
         elif request.waiter is None:
@@ -137,7 +144,7 @@ cdef class Entrance:
             while not request.admitted and not request.done:
                 request.waiter.sleep()
             if scope.caller is not None:
-                scope.caller.time = now()
+                scope.caller.time = max(scope.caller.time, request.created)  # Sleeping has read the clock.
             if not request.done:
                 for versioned in runner.versioned:
                     scope.pin(<Runner>versioned)

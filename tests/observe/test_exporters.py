@@ -16,7 +16,19 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.openmetrics import exposition, parser
 
 import dagserve as ds
-from tests.core.support import Boom, Hold, chain, double, explode, in_own_process, in_thread, increment, same
+from tests.core.support import (
+    SOON,
+    WAYS,
+    Boom,
+    Hold,
+    chain,
+    double,
+    explode,
+    in_own_process,
+    in_thread,
+    increment,
+    same,
+)
 from tests.observe.support import AWKWARD, UNPRINTABLE, queued_behind_one
 
 
@@ -37,6 +49,39 @@ def test_metrics_follow_the_counters():
     assert p99 == step.stats()["double"].latency.p99
 
 
+def requests_of(step):
+    registry = registered(step)
+    names = "requests_total", "request_errors_total", "request_seconds_count", "request_seconds_sum"
+    return [registry.get_sample_value(f"dagserve_{name}", {"step": step.name}) for name in names]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("make", [ds.op, chain, lambda function: ds.fallback(explode, function)])
+def test_a_steps_own_requests_are_counted_from_end_to_end(way, make):
+    step = make(lambda x: 1 // x)
+    WAYS[way](step.options(priority=1), 1)
+    with pytest.raises(ZeroDivisionError):
+        WAYS[way](step, 0)
+    *counts, seconds = requests_of(step)
+    assert counts == [2, 1, 2]
+    assert sum(node.latency.total for node in step.stats().values()) <= seconds + 1e-9 < 1000
+    chain(step)(1)  # As a node, it serves another step's request.
+    assert requests_of(step)[0] == 2
+
+
+def test_a_request_that_times_out_in_line_is_an_error_and_a_cancelled_one_is_not():
+    hold = Hold()
+    step = chain(hold, workers=1, max_pending=2)
+    first = hold.occupy(step, 1)
+    queued = step.submit(2)
+    with pytest.raises(TimeoutError):
+        step.options(timeout=SOON)(3)
+    assert queued.cancel()
+    hold.finish([first])
+    *counts, seconds = requests_of(step)
+    assert counts == [3, 1, 3] and seconds >= 3 * SOON
+
+
 def test_batch_sizes_are_a_histogram():
     step = queued_behind_one([[1], [2, 3]], batch=8)
     registry, labels = registered(step), {"step": "held", "node": "held"}
@@ -55,7 +100,7 @@ def test_names_survive_the_strict_parser():
     step = chain(*(ds.op(same, name=name, batch=2) for name in (*AWKWARD, UNPRINTABLE)))
     step([1])
     families = parser.text_string_to_metric_families(exposition.generate_latest(registered(step)).decode())
-    assert set(AWKWARD) < {sample.labels["node"] for family in families for sample in family.samples}
+    assert set(AWKWARD) < {sample.labels.get("node") for family in families for sample in family.samples}
 
 
 def test_a_collector_keeps_no_step_alive_and_takes_a_new_one_of_the_same_name():

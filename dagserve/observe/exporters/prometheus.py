@@ -2,18 +2,23 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dagserve.errors import import_extra
 from dagserve.runtime.service import logger
-from dagserve.runtime.stats import NodeStats
+from dagserve.runtime.stats import NodeStats, Timing
 from dagserve.steps.step import Options, Step
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
+_Sample: TypeAlias = tuple[str, str, dict[str, str], float]  # A family, a suffix, labels and a value.
+
 _ROW_BOUNDS = [2**power for power in range(13)]
 _FAMILIES = {
+    "dagserve_requests": ("counter", "Calls of the exported step itself, failed and cancelled ones too."),
+    "dagserve_request_errors": ("counter", "Requests that failed or timed out."),
+    "dagserve_request_seconds": ("summary", "Time from a request to its result, waits included."),
     "dagserve_calls": ("counter", "Calls, failed ones too."),
     "dagserve_errors": ("counter", "Calls that failed."),
     "dagserve_run_seconds": ("summary", "Time from a call's start to its end."),
@@ -29,7 +34,8 @@ class PrometheusCollector:
 
     def __init__(self, *steps: Step[..., Any]) -> None:
         self._client = import_extra("prometheus_client", "prometheus")
-        self._steps: weakref.WeakValueDictionary[str, Step[..., Any]] = weakref.WeakValueDictionary()
+        # Copying a `WeakValueDictionary` fails if another thread adds to it meanwhile.
+        self._steps: dict[str, weakref.ref[Step[..., Any]]] = {}
         for step in steps:
             if getattr(step, "name", None) in self._steps:
                 raise ValueError(f"two steps are named {step.name!r}; give one another with add(step, name=...)")
@@ -39,23 +45,22 @@ class PrometheusCollector:
         """Export `step` too, in place of any earlier one of that name."""
         if not isinstance(step, Step):
             raise TypeError(f"expected an op, a model or a pipeline, not {step!r}")
-        self._steps[step.name if name is None else name] = step.step if isinstance(step, Options) else step
+        self._steps[step.name if name is None else name] = weakref.ref(step.step if isinstance(step, Options) else step)
 
     def describe(self) -> "list[Metric]":
         return [self._client.Metric(name, about, kind) for name, (kind, about) in _FAMILIES.items()]
 
     def collect(self) -> "list[Metric]":
         families = {family.name: family for family in self.describe()}
-        for name, step in self._steps.copy().items():
+        for name, reference in self._steps.copy().items():
+            step = reference()
             try:
-                nodes = step.stats()
+                samples = [] if step is None else list(_step_samples(step))
             except Exception:  # Such as a pipeline whose body has a mistake. The others are still reported.
                 logger.exception("cannot read the stats of %r", name)
                 continue
-            for node, stats in nodes.items():
-                own = {"step": _encodable(name), "node": _encodable(node)}
-                for family, suffix, labels, value in _samples(stats):
-                    families[family].add_sample(family + suffix, own | labels, value)
+            for family, suffix, labels, value in samples:
+                families[family].add_sample(family + suffix, {"step": _encodable(name)} | labels, value)
         return list(families.values())
 
 
@@ -64,14 +69,28 @@ def _encodable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _samples(stats: NodeStats) -> Iterator[tuple[str, str, dict[str, str], float]]:
+def _step_samples(step: Step[..., Any]) -> Iterator[_Sample]:
+    requests = NodeStats.of(step._door.requests)
+    yield "dagserve_requests", "_total", {}, requests.calls
+    yield "dagserve_request_errors", "_total", {}, requests.errors
+    yield from _summary("dagserve_request_seconds", requests.latency, requests.calls)
+    for node, stats in step.stats().items():
+        for family, suffix, labels, value in _node_samples(stats):
+            yield family, suffix, {"node": _encodable(node)} | labels, value
+
+
+def _summary(family: str, timing: Timing, count: int) -> Iterator[_Sample]:
+    yield family, "", {"quantile": "0.5"}, timing.p50
+    yield family, "", {"quantile": "0.99"}, timing.p99
+    yield family, "_count", {}, count
+    yield family, "_sum", {}, timing.total
+
+
+def _node_samples(stats: NodeStats) -> Iterator[_Sample]:
     yield "dagserve_calls", "_total", {}, stats.calls
     yield "dagserve_errors", "_total", {}, stats.errors
-    for family, timing in (("dagserve_run_seconds", stats.latency), ("dagserve_queue_seconds", stats.queue_wait)):
-        yield family, "", {"quantile": "0.5"}, timing.p50
-        yield family, "", {"quantile": "0.99"}, timing.p99
-        yield family, "_count", {}, stats.calls
-        yield family, "_sum", {}, timing.total
+    yield from _summary("dagserve_run_seconds", stats.latency, stats.calls)
+    yield from _summary("dagserve_queue_seconds", stats.queue_wait, stats.calls)
     if sizes := stats.batch_sizes:
         for bound in _ROW_BOUNDS:
             within = sum(count for rows, count in sizes.items() if rows <= bound)
