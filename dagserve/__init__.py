@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dagserve.observe.traces.trace import trace
     from dagserve.observe.tuning.tune import tune
     from dagserve.serving.api import asgi, serve
+    from dagserve.serving.remote.step import Remote
 else:
     # Imported on first use: a program that only runs models should not wait for them.
     _LAZY = {
@@ -37,6 +38,7 @@ else:
         "PrometheusCollector": "dagserve.observe.exporters.prometheus",
         "export_spans": "dagserve.observe.exporters.spans",
         "asgi": "dagserve.serving.api",
+        "Remote": "dagserve.serving.remote.step",
         "serve": "dagserve.serving.api",
         "trace": "dagserve.observe.traces.trace",
         "tune": "dagserve.observe.tuning.tune",
@@ -70,6 +72,7 @@ __all__ = [
     "Predictor",
     "PrometheusCollector",
     "ReloadEvent",
+    "Remote",
     "Step",
     "TensorSpec",
     "asgi",

@@ -8,7 +8,11 @@ from dagserve.runtime.batch import Batch
 from dagserve.steps.step import Step
 
 # Of a model's other options, only these are ever shown. The rest include its key and its credentials.
-_SHOWN = {"load_options": ("backend", "precision", "device", "threads"), "live_options": ("version",)}
+_SHOWN = {
+    "load_options": ("backend", "precision", "device", "threads"),
+    "live_options": ("version",),
+    "target": ("version",),
+}
 
 
 def declared(step: Step[..., Any]) -> dict[str, Any]:

@@ -31,20 +31,23 @@ def _build(service: Service) -> None:
 class LoopLauncher:
     uses_shared_loop = True
 
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+    def __init__(
+        self, name: str = "event loop", new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+    ) -> None:
+        self._loop = new_loop()
         self._mailbox = mailbox_of(self._loop)
         self._stopped = self._loop.create_future()
         self._stopped.add_done_callback(lambda _: self._loop.stop())
         self._tasks: dict[object, asyncio.Task[None]] = {}
-        self._crew = Crew("event loop")
+        self._crew = Crew(name)
         started: Future[None] = Future()
         self._loop.call_soon(started.set_result, None)
         self._crew.start(self._run, started.set_exception)
         started.result()
 
     def _run(self) -> None:
-        mark_shared_loop_thread()
+        if self.uses_shared_loop:
+            mark_shared_loop_thread()
         with asyncio.Runner(loop_factory=lambda: self._loop):
             while not self._stopped.done():
                 with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From a task that an op left behind.
@@ -85,9 +88,7 @@ class LoopLauncher:
             call.resolve(None, TimeoutError("the call was dropped"))
 
         self._tasks[call] = self._loop.create_task(self._invoke(call, drop, *work), context=context)
-        self._tasks[call].add_done_callback(
-            drop
-        )  # If it is cancelled before its first step, it never enters `_invoke`.
+        self._tasks[call].add_done_callback(drop)  # Cancelled before its first step, it never enters `_invoke`.
 
     async def _invoke(
         self,

@@ -11,6 +11,7 @@ import functools
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -101,7 +102,7 @@ class _Packer:
                 raise TypeError("a masked array cannot travel; send its data and its mask")
             array = np.asarray(array)
         dtype = array.dtype
-        if dtype.kind in "OT":
+        if dtype.kind in "OT" and not hasattr(dtype, "na_object"):
             parts = [list(array.shape), *self.all(array.ravel().tolist(), depth)]
             return {"objects" if dtype.kind == "O" else "texts": parts}
         name = str(len(self.tensors))
@@ -146,10 +147,15 @@ class _Unpacker:
                 return array[()]
             case "objects" | "texts", [list(shape), *items] if count_elements(kind, shape) == len(items):
                 array = np.fromiter(items, STRINGS, len(items)).reshape(shape)
-                return array if kind == "objects" else array.astype(np.dtypes.StringDType(coerce=False))
+                if kind == "objects":
+                    return array
+                if all(type(item) is str for item in items):
+                    return array.astype("T")
             case "raw", [str(dtype), list(shape)] if _RAW_DTYPE.fullmatch(dtype):
                 count_elements(kind, shape)
-                return self._next_tensor().view(dtype).reshape(shape)
+                data = self._next_tensor().ravel()
+                if dtype[1] != "U" or data.view(f"{dtype[0]}u4").max(initial=0) <= sys.maxunicode:
+                    return data.view(dtype).reshape(shape)
             case "record", [str(name), *rest] if len(rest) <= 2 * _MOST_FIELDS:
                 half = len(rest) // 2
                 return self._record_type(name, *rest[:half])(*rest[half:])
@@ -160,7 +166,10 @@ class _Unpacker:
         raise ValueError(f"{kind[:40]!r} is unknown, or has the wrong parts")
 
     def _next_tensor(self) -> Tensor:
-        return self._tensors.pop(str(next(self._numbers)))
+        tensor = self._tensors.pop(str(next(self._numbers)))
+        if tensor.dtype is STRINGS:
+            raise TypeError("an array holds numbers")
+        return tensor
 
     def _record_type(self, *names: Any) -> Any:
         if not all(type(name) is str and len(name) < 256 for name in names):

@@ -21,6 +21,7 @@ SECTIONS = [
     "observing",
     "interfaces",
     "growth",
+    "remote",
 ]
 
 

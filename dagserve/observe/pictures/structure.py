@@ -25,7 +25,14 @@ from dagserve.steps.views import Namer
 
 AnyStep: TypeAlias = Step[..., Any]
 
-_FILLS = {"input": "#eef0f3", "output": "#eef0f3", "op": "#d8e8fc", "model": "#fde4c0", "pipeline": "#d6f0df"}
+_FILLS = {
+    "input": "#eef0f3",
+    "output": "#eef0f3",
+    "op": "#d8e8fc",
+    "model": "#fde4c0",
+    "remote": "#fbdde3",
+    "pipeline": "#d6f0df",
+}
 _COMBINATOR_FILL = "#e9defa"
 _MOST_NODES = 500  # Past this, nested steps stay closed: reusing a pipeline at each level multiplies its nodes.
 
