@@ -6,6 +6,7 @@ import pytest
 
 import dagserve as ds
 from dagserve.cuda import devices
+from tests.core.support import eventually
 from tests.gpu import double
 from tests.gpu.support import IS_REAL, write_dense
 
@@ -31,7 +32,7 @@ def gpu(monkeypatch):
     machine = double.install(lambda name, module: monkeypatch.setitem(sys.modules, name, module))
     yield machine
     assert not machine.violations
-    assert not any(machine.pushed.values())
+    eventually(lambda: not any([*machine.pushed.values()]))  # A dropped step may be closing on another thread.
 
 
 @pytest.fixture
