@@ -18,8 +18,9 @@ import tritonclient.grpc as triton
 import trustme
 
 import dagserve as ds
-from dagserve.serving.rpc import threads, traffic
+from dagserve.serving.rpc import call, threads, traffic
 from dagserve.serving.rpc.health import messages as health
+from dagserve.serving.rpc.turns import Turns
 from tests.serving.rpc_support import INFER, SERVICE, address, channel_to, inputs_of, output_of, refused, request_of
 from tests.serving.support import infer
 
@@ -71,7 +72,7 @@ def calls_on(server):
 
 
 def waiting_on(server):
-    return sum(call._abandon is not None for call in calls_on(server))
+    return sum(each._abandon is not None for each in calls_on(server))
 
 
 def is_idle(server):
@@ -224,6 +225,32 @@ def test_only_so_many_messages_may_arrive_slowly(serve):
         assert [output_of(future.result()) for future in slow[:2]] == [1, 2]
 
 
+def test_a_message_that_gets_no_turn_is_refused(serve, monkeypatch):
+    monkeypatch.setattr(call, "_LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(traffic, "_QUICK_TICKS", 1000)
+    server, go = serve(echo, grpc_port=0, max_request_bytes=1000, max_buffered_bytes=1000), threading.Event()
+    with channel_to(server) as channel:
+        slow = [channel.stream_unary(INFER).future(after(go, request_of("echo", x=1))) for _ in range(4)]
+        until(lambda: sum(each.is_receiving for each in calls_on(server)) == 4)
+        with refused("RESOURCE_EXHAUSTED", "too many other messages"):
+            channel.unary_unary(INFER)(request_of("echo", x=1))
+        assert status_of(channel) == "SERVING"
+        go.set()
+        assert [output_of(each.result()) for each in slow] == [1] * 4
+
+
+def test_turns_go_in_order():
+    turns = Turns(1)
+    assert turns.take("first", 0) and not turns.take("hasty", 0)
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(turns.take, "second", 30)
+        until(lambda: turns._waiting)
+        turns.give_back("hasty")
+        assert turns._waiting
+        turns.give_back("first")
+        assert not turns.take("newcomer", 0) and second.result()
+
+
 def test_a_stalled_message_is_given_up_in_either_direction(serve):
     server, never = serve(echo, grpc_port=0, idle_timeout=0.4), threading.Event()
     with grpc.insecure_channel(address(server), [("grpc.http2.bdp_probe", 0)]) as channel:
@@ -231,8 +258,9 @@ def test_a_stalled_message_is_given_up_in_either_direction(serve):
         with refused("DEADLINE_EXCEEDED", "idle_timeout"):
             channel.stream_unary(INFER)(after(never))
         never.set()
-        until(lambda: is_idle(server))
-        assert unread is not None
+        until(lambda: server._gateway.replies["grpc", "OK"] and is_idle(server))
+        with refused("DEADLINE_EXCEEDED"):
+            next(unread)
 
 
 def test_deadlines_reach_the_scheduler(held):
@@ -264,13 +292,13 @@ def test_a_client_that_goes_takes_its_work_along(held, how, caplog):
     assert held.began.wait(30)
     with channel_to(held.server) as other:
         request = request_of("m", x=1)
-        call = (
+        sent = (
             other.stream_stream(STREAM)(iter([request]))
             if how == "stream"
             else other.unary_unary(INFER).future(request)
         )
         until(lambda: waiting_on(held.server) == 2)
-        other.close() if how == "disconnect" else call.cancel()
+        other.close() if how == "disconnect" else sent.cancel()
         until(lambda: held.server._gateway.replies["grpc", "CANCELLED"] == 1)
     held.go.set()
     assert (output_of(first.result()), output_of(held.send(request_of("m", x=2))), held.seen) == (0, 2, [0, 2])
@@ -282,9 +310,9 @@ def test_a_cancelled_calls_tensors_are_freed(serve):
     with ds.op(lambda x: (tensors.append(weakref.ref(x)), go.wait(30))[1]) as step:
         server = serve({"m": step}, grpc_port=0)
         with channel_to(server) as channel:
-            call = channel.unary_unary(INFER).future(request_of("m", x=[1, 2]))
+            sent = channel.unary_unary(INFER).future(request_of("m", x=[1, 2]))
             until(lambda: tensors)
-            call.cancel()
+            sent.cancel()
             until(lambda: server._gateway.replies["grpc", "CANCELLED"])
         go.set()
         until(lambda: gc.collect() is not None and tensors[0]() is None)
@@ -312,10 +340,10 @@ def test_closing_finishes_what_was_admitted_and_ends_idle_streams(held):
 
 def test_closing_gives_up_after_its_timeout(held):
     held = held()
-    call = held.send.future(request_of("m", x=1))
+    sent = held.send.future(request_of("m", x=1))
     assert held.began.wait(30)
     held.server.close(0.05)
-    assert call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+    assert sent.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
     assert is_idle(held.server)
 
 

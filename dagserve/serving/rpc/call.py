@@ -11,19 +11,20 @@ from dagserve.serving.endpoint import Answer, Inference
 from dagserve.serving.faults import Fault, Status, fault_of
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.rpc.methods import Method, Reply, Work
+from dagserve.serving.rpc.turns import Turns
 
 _NO_DEADLINE = 1e9  # Seconds. grpcio gives a call without one a time far beyond this.
 _LONGEST_DETAILS = 2000  # Percent-encoding may triple them, and clients refuse headers from 8 KiB.
 _LONGEST_PUBLIC_MESSAGE = 1024
+_LONGEST_WAIT = 2.0  # Seconds, for a turn to be read.
 
 
 class Call:
     """`answer` or `stream` runs on the call's own thread. `end` is called when grpcio is done with it."""
 
-    def __init__(self, gateway: Gateway, method: Method, context: Any) -> None:
-        self.method, self._gateway, self._context = method, gateway, context
-        self.is_receiving = True
-        self.is_sending = False
+    def __init__(self, gateway: Gateway, method: Method, context: Any, turns: Turns) -> None:
+        self.method, self._gateway, self._context, self._turns = method, gateway, context, turns
+        self.is_receiving = self.is_sending = False
         self.ticks = 0
         """For how long it has been doing either."""
         self._abandon: Callable[[], object] | None = None
@@ -42,6 +43,7 @@ class Call:
 
     def stream(self, requests: Iterator[bytes]) -> Iterator[bytes]:
         assert self.method.streams is not None
+        self.is_receiving = True
         for data in requests:
             self.is_receiving = False
             try:
@@ -66,12 +68,16 @@ class Call:
 
     def _receive(self, requests: Iterator[bytes]) -> list[bytes]:
         """In a list, out of which it can be taken, so that no frame holds it while the step runs."""
+        if not (self.method.is_public or self._turns.take(self, _LONGEST_WAIT)):
+            raise Fault("too many other messages are arriving", Status.OVERLOADED)
+        self.is_receiving = True
         try:
             return [next(requests)]
         except StopIteration:
             raise Fault("the call ended before a whole message had come") from None
         finally:
             self.is_receiving = False
+            self._turns.give_back(self)
 
     def _respond(self, received: list[bytes]) -> bytes:
         size, budget = len(received[0]), self._gateway.budget

@@ -28,7 +28,9 @@ _PROTOCOLS = oip.METHODS | tfs.METHODS
 METHODS = _PROTOCOLS | health.methods({path.split("/")[1] for path in _PROTOCOLS})
 
 _SPARE_THREADS = 256  # For health checks and refusals while every call that may run is running.
-_LINGER = 0.5  # Seconds for clients to read their last replies and hang up. An idle one may never do so.
+_EARLY_BYTES = 2**17
+_BACKLOG = 2**14  # Calls that Python has not seen yet. Past it grpcio sheds them, but as CANCELLED.
+_LINGER = 0.25  # Seconds for clients to read their last replies and hang up. An idle one may never do so.
 _LONGEST_JOIN = 5.0
 _LARGEST_OPTION = 2**31 - 1
 
@@ -60,8 +62,9 @@ class RpcServer:
         deadline = time.monotonic() + grace
         hung_up = self._server.stop(min(grace + _LINGER, _LARGEST_OPTION))
         try:
-            self._traffic.drain(deadline)
-            hung_up.wait(min(_LINGER, deadline - time.monotonic()))
+            for _ in range(2):  # A call may be on its way to its thread the first time.
+                self._traffic.drain(deadline)
+                hung_up.wait(min(_LINGER, deadline - time.monotonic()))
         finally:
             self._server.stop(None)
             self._traffic.stop()
@@ -102,6 +105,10 @@ def _options(limits: Limits) -> list[tuple[str, int]]:
         "server_handshake_timeout_ms": idle,
         "max_connection_idle_ms": idle,
         "keepalive_time_ms": idle,  # Finds the peers that have vanished in the middle of a call.
+        "http2.bdp_probe": 0,  # Or each call could send megabytes before its turn.
+        "http2.lookahead_bytes": _EARLY_BYTES,
+        "server.max_pending_requests": _BACKLOG,
+        "server.max_pending_requests_hard_limit": _BACKLOG,
         "http2.max_ping_strikes": 0,  # A client may send its own keepalives as often as it likes.
     }
     return [(f"grpc.{name}", int(min(value, _LARGEST_OPTION))) for name, value in options.items()]

@@ -9,18 +9,21 @@ from dagserve.serving.faults import Fault, Status
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.rpc.call import Call
 from dagserve.serving.rpc.methods import Method
+from dagserve.serving.rpc.turns import Turns
 
 MOST_CALLS = 1024  # Each has a thread.
 MOST_STREAMS = 64
 _TICK = 0.2  # Seconds. Time is counted in ticks, so that a pause of the whole process makes no call look slow.
 _QUICK_TICKS = 5
+_TURNS_PER_SLOW = 4
 _DRAIN_POLL = 0.005
 
 
 class Traffic:
     """grpcio tells a message's size only once it holds all of it, so the budget cannot cover those still arriving.
 
-    Time does. Any message has a second to arrive, and only as many may take longer as fit the budget at full size.
+    So messages are read in turns. A turn lasts a second, after which only as many may go on as would fit the budget
+    at full size. Until its turn, HTTP/2's flow control holds back all but the start of a message.
     """
 
     def __init__(self, gateway: Gateway) -> None:
@@ -29,12 +32,13 @@ class Traffic:
         self._most_slow = max(limits.max_buffered_bytes // limits.max_request_bytes, 1)
         self._calls: dict[Call, None] = {}  # Oldest first.
         self._lock = threading.Lock()
+        self._turns = Turns(self._most_slow * _TURNS_PER_SLOW)
         self._stopped = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="dagserve gRPC watch", daemon=True)
         self._watcher.start()
 
     def admit(self, method: Method, context: Any) -> Call:
-        call = Call(self._gateway, method, context)
+        call = Call(self._gateway, method, context, self._turns)
         with self._lock:
             if len(self._calls) >= self.most_calls and not method.is_public:
                 raise Fault(f"{self.most_calls} gRPC calls are under way already", Status.OVERLOADED)
@@ -82,6 +86,7 @@ class Traffic:
             elif call.is_receiving and call.ticks > _QUICK_TICKS:
                 if room and not call.method.is_public:
                     room -= 1
+                    self._turns.give_back(call)
                 else:
                     crowd = f"{self._most_slow} others may (max_buffered_bytes / max_request_bytes)"
                     call.cut(Fault(f"the message takes over a second to arrive, as only {crowd}", Status.OVERLOADED))
