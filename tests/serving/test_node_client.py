@@ -21,7 +21,9 @@ def describe(x: NDArray[np.float32], words: list[str], times: int):
 
 def test_the_node_client(serve, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("node_modules"))
-    subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"], cwd=tmp_path, check=True
+    )
     server = serve(describe, grpc_port=0, token="s3cret")
 
     def run(token="s3cret", **inputs):

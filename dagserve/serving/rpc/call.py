@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 from typing import Any, NoReturn
 
 import grpc  # type: ignore[import-untyped]
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from dagserve.serving.endpoint import Answer, Inference
 from dagserve.serving.faults import Fault, Status, fault_of
