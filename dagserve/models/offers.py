@@ -15,13 +15,16 @@ class Signature:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     method: str
-    tensor_names: Mapping[str, str]
+    tensor_names: Mapping[tuple[str, str], str]
 
     @classmethod
     def of(cls, loaded: LoadedModel, version: int) -> "Signature":
         wiring = getattr(loaded.predictor, "wiring", None)
-        endpoints = {} if wiring is None else {**wiring.outputs, **wiring.inputs}
-        names = {alias: f"{each.tensor.node}:{each.tensor.port}" for alias, each in endpoints.items()}
+        names = {
+            (side, alias): f"{each.tensor.node}:{each.tensor.port}"
+            for side in ("inputs", "outputs")
+            for alias, each in getattr(wiring, side, {}).items()
+        }
         return cls(loaded.signature, version, loaded.inputs, loaded.outputs, wiring.method if wiring else "", names)
 
 

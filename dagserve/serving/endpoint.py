@@ -46,8 +46,8 @@ class Endpoint:
     signature = DEFAULT_SIGNATURE
     method = PREDICT
     version = 1
-    tensor_names: Mapping[str, str] = MappingProxyType({})
-    """The tensor in a TensorFlow graph that each input and output stands for."""
+    tensor_names: Mapping[tuple[str, str], str] = MappingProxyType({})
+    """The tensor in a TensorFlow graph that each name stands for, by ("inputs" or "outputs", name)."""
     checker: CallChecker | None = None
     """For the calls of a `Remote`. A model has none, as it takes and gives nothing but tensors by name."""
 

@@ -76,7 +76,7 @@ def test_signatures_share_one_session_and_its_weights(several, sessions):
 def test_the_chosen_signature_is_first_and_the_default(several):
     with serving(ds.Model(several, signature="plus").options(timeout=30)) as served:
         assert next(iter(served.signatures())) == served.endpoint().signature == "plus"
-        assert served.endpoint().tensor_names["x"] == "plus_x:0"
+        assert served.endpoint().tensor_names["inputs", "x"] == "plus_x:0"
         assert values(served.endpoint(signature="serving_default"), x=[[3.0]]) == {"y": [[6.0]]}
 
 

@@ -22,31 +22,17 @@ class ModelSpec:
     version: int | None = None
     label: str | None = None
 
-    def signatures(self) -> Mapping[str, Endpoint]:
-        served = self._served()
+    def endpoint(self, signature: str, if_unknown: Status = Status.INVALID_ARGUMENT) -> Endpoint:
         try:
-            return served.signatures(self.version, self.label)
+            return self._served().endpoint(self.version, self.label, signature)
         except Fault as fault:
-            if self.label is not None and fault.status is Status.NOT_FOUND:  # As TensorFlow Serving has it.
-                fault.status = Status.INVALID_ARGUMENT
-            raise
-
-    def endpoint(self, signature: str, status: Status = Status.INVALID_ARGUMENT) -> Endpoint:
-        return self.choose(self.signatures(), signature, status)
-
-    def choose(
-        self, signatures: Mapping[str, Endpoint], signature: str, status: Status = Status.INVALID_ARGUMENT
-    ) -> Endpoint:
-        if not signature:
-            return next(iter(signatures.values()))
-        if signature not in signatures:
-            raise Fault(f"{self.name!r} has no signature {signature!r}; it has {list(signatures)}", status)
-        return signatures[signature]
+            self._signatures()  # Which raises if it is the model, the version or the label that is unknown.
+            raise Fault(str(fault), if_unknown) from None
 
     def status(self) -> dict[str, Any]:
         served = self._served()
         names_none = self.version is None and self.label is None
-        versions = sorted(served.versions, reverse=True) if names_none else [self.endpoint("").version]
+        versions = sorted(served.versions, reverse=True) if names_none else [_version_of(self._signatures())]
         state = "END" if not served.is_ready else "UNLOADING" if self.gateway.is_draining else "AVAILABLE"
         return {
             "model_version_status": [
@@ -57,11 +43,20 @@ class ModelSpec:
 
     def metadata(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The ModelSpec of the version that is described, and its SignatureDefMap."""
-        signatures = self.signatures()
+        signatures = self._signatures()
         return (
-            {"name": self.name, "signature_name": "", "version": str(self.choose(signatures, "").version)},
+            {"name": self.name, "signature_name": "", "version": str(_version_of(signatures))},
             {"signature_def": {name: _signature_def(endpoint) for name, endpoint in signatures.items()}},
         )
+
+    def _signatures(self) -> Mapping[str, Endpoint]:
+        served = self._served()
+        try:
+            return served.signatures(self.version, self.label)
+        except Fault as fault:
+            if self.label is not None and fault.status is Status.NOT_FOUND:  # As TensorFlow Serving has it.
+                fault.status = Status.INVALID_ARGUMENT
+            raise
 
     def _served(self) -> Served:
         if not self.name:
@@ -69,10 +64,17 @@ class ModelSpec:
         return self.gateway.find(self.name)
 
 
+def _version_of(signatures: Mapping[str, Endpoint]) -> int:
+    return next(iter(signatures.values())).version
+
+
 def _signature_def(endpoint: Endpoint) -> dict[str, Any]:
+    def describe(side: str, specs: Mapping[str, TensorSpec | None]) -> dict[str, Any]:
+        return {name: _tensor_info(endpoint.tensor_names.get((side, name), name), spec) for name, spec in specs.items()}
+
     return {
-        "inputs": {name: _tensor_info(name, spec) for name, spec in endpoint.inputs.items()},
-        "outputs": {name: _tensor_info(name, spec) for name, spec in endpoint.outputs.items()},
+        "inputs": describe("inputs", endpoint.inputs),
+        "outputs": describe("outputs", endpoint.outputs),
         "method_name": endpoint.method,
         "defaults": {},
     }

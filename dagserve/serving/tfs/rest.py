@@ -68,12 +68,11 @@ async def _evaluate(method: str, spec: ModelSpec, request: Request) -> Response:
 
 
 def _open(spec: ModelSpec, request: Request) -> tuple[dict[str, Any], Endpoint]:
-    signatures = spec.signatures()
     content = parse_object(request.body, spec.gateway.limits)
     signature = content.get("signature_name", "")
     if type(signature) is not str:
         raise Fault("'signature_name' must be a string")
-    return content, spec.choose(signatures, signature)
+    return content, spec.endpoint(signature)
 
 
 _VERBS: dict[str, tuple[str, Any]] = {

@@ -55,13 +55,12 @@ def _multi_inference(gateway: Gateway, request: Message, expansion: Expansion) -
     if not request.tasks:
         raise Fault("there are no tasks")
     spec = _spec_of(gateway, request.tasks[0].model_spec)
-    signatures = spec.signatures()
     methods: dict[Endpoint, str] = {}
     for task in request.tasks:
         if task.model_spec.name != spec.name:
             raise Fault(f"all tasks must name one model, but there are {spec.name!r} and {task.model_spec.name!r}")
-        endpoint = spec.choose(signatures, task.model_spec.signature_name)
-        if endpoint in methods:
+        endpoint = spec.endpoint(task.model_spec.signature_name)
+        if any(each.signature == endpoint.signature for each in methods):
             raise Fault(f"two tasks name the signature {endpoint.signature!r}")
         if task.method_name not in (CLASSIFY, REGRESS):
             raise Fault(f"a task's method is {CLASSIFY} or {REGRESS}, not {task.method_name!r}", Status.UNIMPLEMENTED)
@@ -69,6 +68,8 @@ def _multi_inference(gateway: Gateway, request: Message, expansion: Expansion) -
     examples = _read_examples(request.input, expansion)
 
     def encode(*answers: Answer) -> Message:
+        if len({answer.version for answer in answers}) > 1:
+            raise Fault(f"a new version of {spec.name!r} took over between two tasks; try again", Status.UNAVAILABLE)
         response = api.MultiInferenceResponse()
         for (endpoint, method), answer in zip(methods.items(), answers, strict=True):
             entry = response.results.add(model_spec=_answered_by(spec, endpoint, answer))
