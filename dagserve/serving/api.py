@@ -4,11 +4,11 @@ import os
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from dagserve.errors import import_extra
-from dagserve.serving.gateway import Gateway, Steps
 from dagserve.serving.limits import Limits
 from dagserve.serving.tls import Tls
 
 if TYPE_CHECKING:
+    from dagserve.serving.gateway import Steps
     from dagserve.serving.http.asgi import Application
     from dagserve.serving.server import Server
 
@@ -22,7 +22,7 @@ class LimitArguments(TypedDict, total=False):
 
 
 def serve(
-    steps: Steps,
+    steps: "Steps",
     host: str = "127.0.0.1",
     port: int = 8000,
     grpc_port: int | None = None,
@@ -40,15 +40,17 @@ def serve(
     _require("jiter", "orjson", "prometheus_client", "httptools", "uvloop")
     if grpc_port is not None:
         _require("grpc", "google.protobuf")
+    from dagserve.serving.gateway import Gateway
     from dagserve.serving.server import Server
 
     checked = Limits(**limits)
     return Server(lambda: Gateway(steps, checked, token), host, port, grpc_port, Tls.of(tls_cert, tls_key))
 
 
-def asgi(steps: Steps, *, token: str | None = None, **limits: Unpack[LimitArguments]) -> "Application":
+def asgi(steps: "Steps", *, token: str | None = None, **limits: Unpack[LimitArguments]) -> "Application":
     """Start `{name: step}`, and give the HTTP side of `serve` as an application to run or to mount."""
     _require("jiter", "orjson", "prometheus_client")
+    from dagserve.serving.gateway import Gateway
     from dagserve.serving.http.asgi import Application
 
     return Application(Gateway(steps, Limits(**limits), token))

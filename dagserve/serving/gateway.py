@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from dagserve.serving.faults import Fault, Status
-from dagserve.serving.limits import Budget, Limits
+from dagserve.serving.limits import Limits
 from dagserve.serving.served import Served
 from dagserve.serving.served_model import ServedModel, model_in
 from dagserve.steps.decorated import name_of
 from dagserve.steps.op import as_step
+from dagserve_ext.budget import Budget
 
 Steps: TypeAlias = Mapping[str, Callable[..., Any]] | Callable[..., Any]
 

@@ -1,7 +1,5 @@
 """How much a server accepts."""
 
-import threading
-
 import attrs
 
 from dagserve.runtime.checks import positive_int
@@ -25,24 +23,3 @@ class Limits:
     def check_size(self, what: str, size: int) -> None:
         if size > self.max_request_bytes:
             raise Fault(f"{what} is over max_request_bytes, which is {self.max_request_bytes}", Status.TOO_LARGE)
-
-
-class Budget:
-    """The bytes that requests hold, on every port of a server."""
-
-    def __init__(self, total: int) -> None:
-        self._total, self._held = total, 0
-        self._lock = threading.Lock()
-
-    def take(self, size: int, own: int | None = 0) -> None:
-        """`own` is what this request has taken already. A request that is alone always fits, as does `own=None`."""
-        with self._lock:
-            fits = own is None or self._held + size <= self._total or self._held == own
-            if fits:
-                self._held += size
-        if not fits:
-            raise Fault(f"the server already holds max_buffered_bytes ({self._total}) of requests", Status.OVERLOADED)
-
-    def give_back(self, size: int) -> None:
-        with self._lock:
-            self._held -= size

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from dagserve.serving.gateway import Gateway
-from dagserve.serving.http.exchange import Exchange
-from dagserve.serving.http.messages import Request, Response
+from dagserve.serving.http.messages import Response
 from dagserve.serving.http.routes import Routes
+from dagserve_ext.http_exchange import Exchange
 
 Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -32,7 +32,7 @@ class Application:
             await send({"type": "websocket.close"})
 
     async def _answer(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._routes, Request(scope["method"], _path_below_root(scope), dict(scope["headers"])))
+        exchange = Exchange(self._routes, scope["method"], _path_below_root(scope), dict(scope["headers"]))
         try:
             response = await _read_and_respond(exchange, receive)
             if response is not None:

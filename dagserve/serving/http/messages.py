@@ -8,20 +8,11 @@ import attrs
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.json_tensors import dump
 from dagserve.serving.tensors import Buffer
+from dagserve_ext.http_exchange import Request
+
+__all__ = ["Request", "Response", "Route"]
 
 JSON = (b"content-type", b"application/json")
-
-
-@attrs.define
-class Request:
-    method: str
-    path: str
-    """As it was sent, still percent-encoded, without its query."""
-    headers: dict[bytes, bytes]
-    """By lower-case name."""
-    body: Buffer = b""
-    timeout: float | None = None
-    """From the header `X-Request-Timeout`, in seconds."""
 
 
 @attrs.define

@@ -1,11 +1,13 @@
 """Which protocol answers a path."""
 
 import functools
+import sys
 
 from dagserve.serving import metrics
-from dagserve.serving.faults import Fault, Status
+from dagserve.serving.faults import Fault, Status, fault_of
 from dagserve.serving.gateway import Gateway
-from dagserve.serving.http.messages import Request, Route
+from dagserve.serving.http.inflating import inflate
+from dagserve.serving.http.messages import Request, Response, Route
 from dagserve.serving.oip import rest as oip
 from dagserve.serving.tfs import rest as tfs
 
@@ -14,8 +16,15 @@ _REMEMBERED_PATHS = 256
 
 
 class Routes:
+    """What a compiled `Exchange` needs of the server."""
+
+    fault_of = staticmethod(fault_of)
+    inflate = staticmethod(inflate)
+    refusing = Response.refusing
+
     def __init__(self, gateway: Gateway) -> None:
-        self.gateway = gateway
+        self.gateway, self.budget, self.replies = gateway, gateway.budget, gateway.replies
+        self.max_request_bytes = min(gateway.limits.max_request_bytes, sys.maxsize)
         self._find = functools.lru_cache(_REMEMBERED_PATHS)(functools.partial(_find, gateway))
 
     def admit(self, request: Request) -> Route:

@@ -10,9 +10,9 @@ from concurrent.futures import Future
 import uvloop
 
 from dagserve.serving.gateway import Gateway
-from dagserve.serving.http.connection import Connection
-from dagserve.serving.http.exchange import SMALL_BODY
 from dagserve.serving.http.routes import Routes
+from dagserve_ext.http_connection import Connection
+from dagserve_ext.http_exchange import SMALL_BODY
 
 _BACKLOG = 4096
 _DRAIN_POLL = 0.005

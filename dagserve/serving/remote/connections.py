@@ -15,11 +15,11 @@ import httptools
 
 from dagserve.errors import Error
 from dagserve.serving.faults import Fault
-from dagserve.serving.http.exchange import SMALL_BODY, ending_aligned
 from dagserve.serving.http.reader import MAX_HEAD_BYTES
 from dagserve.serving.remote.link import Unavailable
 from dagserve.serving.remote.target import Address, Target
 from dagserve.serving.tensors import Buffer
+from dagserve_ext.http_exchange import SMALL_BODY, ending_aligned
 
 _LONGEST_IDLE = 30.0  # Firewalls forget a quiet connection without telling either end.
 

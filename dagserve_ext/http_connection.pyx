@@ -1,0 +1,187 @@
+"""One HTTP connection, as asyncio's buffered protocol. Requests are answered in order, and dropped if the client goes."""
+
+import asyncio
+import http
+from collections import deque
+
+from dagserve_ext.faults import Fault, Status
+
+cimport cython
+
+from dagserve_ext.http_exchange cimport Exchange
+from dagserve_ext.http_reader cimport Reader
+
+cdef Py_ssize_t MAX_PIPELINED = 64
+cdef Py_ssize_t PROGRESS = 65536  # A client that moves less than this in `idle_timeout` has stalled.
+cdef double LINGER = 5  # Closing on unread bytes would reset the connection before the client had read its refusal.
+cdef dict _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in http.HTTPStatus}
+
+
+@cython.final
+cdef class Connection(Reader):
+    cdef object loop, transport, task, wakeup
+    cdef object scratch  # Shared by all connections, since each read is parsed at once.
+    cdef set connections
+    cdef object queue
+    cdef bint has_last_request  # Later bytes are thrown away.
+    cdef bint is_backed_up
+    cdef Py_ssize_t moved, unsent
+    cdef double active_at
+
+    def __init__(self, routes, set connections, scratch):
+        self.routes, self.connections, self.scratch = routes, connections, scratch
+        self.loop, self.queue = asyncio.get_running_loop(), deque()
+        self.active_at = self.loop.time()
+
+    def connection_made(self, transport):
+        self.transport = transport
+        transport.set_write_buffer_limits(0)
+        self.start_reading()
+        self.task = self.loop.create_task(self._answer_in_order())
+        self.connections.add(self)
+        limit = self.routes.gateway.limits.max_connections
+        if len(self.connections) > limit:
+            self._give_up(Fault(f"the server already has max_connections ({limit})", Status.OVERLOADED))
+
+    def connection_lost(self, error):
+        self.connections.discard(self)
+        self.task.cancel()
+        self.has_last_request = True
+        self.parser = None  # It refers back to this.
+        if self.exchange is not None:
+            self.exchange.close()
+        while self.queue:
+            self.queue.pop().close()
+
+    # Reading.
+
+    def get_buffer(self, size_hint):
+        return self.scratch if self.exchange is None or self.exchange.room is None else self.exchange.room
+
+    def buffer_updated(self, Py_ssize_t size):
+        if self.has_last_request:
+            return
+        self.moved += size
+        if self.exchange is not None and self.exchange.room is not None:
+            self.filled(size)
+            return
+        try:
+            self.feed(self.scratch[:size])
+        except Fault as fault:
+            self._give_up(fault)
+        if self.exchange is not None and self.exchange.fault is not None and not self.exchange.ends_soon():
+            self._give_up(self.exchange.fault)
+
+    def eof_received(self):
+        """A client that has gone shows only as this, so the transport closes."""
+
+    cdef int head_came(self, Exchange exchange) except -1:
+        if b"expect" in exchange.headers and exchange.fault is None and not self.queue and not self.has_last_request:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    cdef int request_came(self, Exchange exchange) except -1:
+        if self.has_last_request:
+            return exchange.close()
+        self.has_last_request = exchange.is_last
+        self.queue.append(exchange)
+        if len(self.queue) == MAX_PIPELINED:
+            self.transport.pause_reading()
+        self._wake()
+
+    cdef int _give_up(self, fault) except -1:
+        """Answer what came before, then say why the connection ends."""
+        cdef Exchange exchange = Exchange(self.routes, "GET", "", {}) if self.exchange is None else self.exchange
+        self.exchange = None
+        exchange.refuse(fault)
+        exchange.is_last = True
+        self.request_came(exchange)
+
+    # Answering.
+
+    async def _answer_in_order(self):
+        cdef Exchange exchange
+        cdef bint is_last = False
+        while not is_last:
+            while not self.queue:
+                await self._woken()
+            exchange = self.queue[0]
+            response = await exchange.respond()
+            is_last = exchange.is_last or (len(self.queue) == 1 and not self.has_begun and self.routes.gateway.is_draining)
+            self._write(exchange, response, is_last)
+            response = None
+            self.moved, self.unsent = PROGRESS, 0
+            if self.is_backed_up:
+                self.unsent = self.transport.get_write_buffer_size()
+                exchange.keep(self.unsent)
+                while self.is_backed_up:
+                    await self._woken()
+            if len(self.queue) == MAX_PIPELINED:
+                self.transport.resume_reading()
+            self.queue.popleft()
+            exchange.close()
+        self._shut_down()
+        if exchange.fault is not None:
+            await asyncio.sleep(LINGER)
+        self.transport.close()
+
+    cdef int _write(self, Exchange exchange, response, bint is_last) except -1:
+        cdef Py_ssize_t size = 0
+        cdef bytes name, value
+        cdef list lines = [_STATUS_LINES[response.status]]
+        parts = response.parts
+        for part in parts:
+            size += len(part)
+        for name, value in response.headers:
+            lines.append(name + b": " + value)
+        lines.append(f"content-length: {size}\r\nconnection: {'close' if is_last else 'keep-alive'}\r\n\r\n".encode())
+        head = b"\r\n".join(lines)
+        if not self.transport.is_closing():
+            self.transport.writelines([head] if exchange.method == "HEAD" else [head, *parts])
+
+    cdef object _woken(self):
+        self.wakeup = self.loop.create_future()
+        return self.wakeup
+
+    cdef int _wake(self) except -1:
+        wakeup, self.wakeup = self.wakeup, None
+        if wakeup is not None and not wakeup.done():
+            wakeup.set_result(None)
+
+    def pause_writing(self):
+        self.is_backed_up = True
+
+    def resume_writing(self):
+        self.is_backed_up = False
+        self._wake()
+
+    # Ending.
+
+    cdef int _shut_down(self) except -1:
+        self.has_last_request = True
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()  # Closing is not enough if a forked worker has a copy of the socket.
+
+    def close_if_stalled(self, double now):
+        cdef Py_ssize_t unsent = self.transport.get_write_buffer_size()
+        if self.moved + self.unsent - unsent >= PROGRESS or (self.queue and not self.is_backed_up):
+            self.active_at, self.moved, self.unsent = now, 0, unsent
+        elif now - self.active_at > self.routes.gateway.limits.idle_timeout:
+            if self.is_backed_up or self.transport.is_closing():
+                self.transport.abort()
+            elif self.has_begun and not self.has_last_request:
+                self._give_up(Fault("the rest of the request did not come within idle_timeout", Status.TOO_SLOW))
+            else:
+                self.close_if_idle()
+
+    def close_if_idle(self):
+        if not self.queue and (self.has_last_request or not self.has_begun):
+            self._shut_down()
+            self.transport.close()
+
+    def abort(self):
+        if self.queue and not self.is_backed_up and not self.task.cancelling():
+            fault = Fault("the server stopped before this request finished", Status.UNAVAILABLE)
+            self._write(self.queue[0], self.routes.refusing(fault), True)
+            self._shut_down()
+        self.task.cancel()
+        self.loop.call_later(0.01, self.transport.abort)  # After the loop has written it.
