@@ -129,10 +129,24 @@ cdef class Input:
                 raise self.refusal(f"a value of type {type(item).__name__}")
         return strings.reshape(source.shape)
 
+    cdef int refuse_text(self, value, int depth) except -1:
+        """NumPy would make every item as long as the longest, which a small request can turn into gigabytes."""
+        if isinstance(value, (str, bytes)):
+            raise self.refusal("strings")
+        if isinstance(value, (list, tuple)):
+            if depth == MAX_RANK:
+                raise self.refusal(f"lists nested over {MAX_RANK} deep")
+            for item in value:
+                if type(item) is not float and type(item) is not int:
+                    self.refuse_text(item, depth + 1)
+
     cdef cnp.ndarray to_numbers(self, value):
+        self.refuse_text(value, 0)
         source = self.to_array(value, None)
         if source.dtype.kind == "O" and source.size:
-            source = self.to_array(source.tolist(), None)
+            items = source.tolist()
+            self.refuse_text(items, 0)
+            source = self.to_array(items, None)
         if source.dtype == self.dtype:
             return source if cnp.PyArray_ISCARRAY_RO(source) else source.astype(self.dtype, order="C")
         if not source.size:

@@ -20,6 +20,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef enum:
     TF_INVALID_ARGUMENT = 3
+    TF_OUT_OF_RANGE = 11
     LOG_ONLY_FATAL = 3
     EXIT_WAIT_MILLISECONDS = 5000
 
@@ -162,7 +163,7 @@ cdef int check(void* status) except -1:
     cdef int code = TF_GetCode(status)
     if code:
         message = TF_Message(status).decode(errors="replace").partition("=== Source Location Trace")[0].strip()
-        raise (InputError if code == TF_INVALID_ARGUMENT else Error)(f"TensorFlow: {message}")
+        raise (InputError if code in (TF_INVALID_ARGUMENT, TF_OUT_OF_RANGE) else Error)(f"TensorFlow: {message}")
     return 0
 
 

@@ -31,9 +31,9 @@ class Model(Step[..., Any]):
 
     Arguments go by input name, as one dict, or by position if there is one input. One output comes back as an array,
     and several as a dict. `batch`, `replicas`, `pool`, `retries`, `cache` and `max_pending` are as for `op`.
-    `version`, `labels`, `serve_versions`, `watch`, `on_reload`, `key`, `storage_options` and `max_bytes` say where
-    versions come from. The other keywords (`signature`, `inputs`, `device` and more) say what to load: see
-    `ModelOptions`.
+    `version`, `labels`, `serve_versions`, `filename`, `watch`, `on_reload`, `key`, `storage_options` and `max_bytes`
+    say where versions come from. The other keywords (`signature`, `inputs`, `outputs`, `device` and more) say what to
+    load: see `ModelOptions`.
     """
 
     name: str = attrs.field(validator=attrs.validators.instance_of(str))

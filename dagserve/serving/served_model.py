@@ -138,7 +138,8 @@ class ServedModel(Served):
         endpoints = {
             each.name: ModelEndpoint(self.step, each, number, each is offer.default) for each in offer.signatures
         }
-        return _Menu(endpoints, offer.default and endpoints[offer.default.name], offer.causes, offer.platform)
+        default = None if offer.default is None else endpoints[offer.default.name]
+        return _Menu(endpoints, default, offer.causes, offer.platform)
 
     def _describe_stand_in(self, like: Endpoint) -> dict[int | None, _Menu]:
         endpoint = StandInEndpoint(self.step, like)

@@ -138,3 +138,14 @@ def test_classify_and_regress_requests_become_serialised_examples(tmp_path):
     listed, with_context = field(1, field(1, b"a") + field(1, b"b")), field(2, field(1, b"c") + field(2, b"+"))
     path = write_warmup(tmp_path, field(2, field(1, field(2, listed))), field(3, field(1, field(2, with_context))))
     assert [each["inputs"].tolist() for each in read_requests(path, "serving_default")] == [[b"a", b"b"], [b"+c"]]
+
+
+def test_filename_chooses_among_the_files_of_a_version(tmp_path):
+    adder(tmp_path / "1" / "small.onnx", 1)
+    adder(tmp_path / "1" / "large.onnx", 2)
+    assert answer_of(tmp_path, filename="large.onnx") == 2
+    adder(tmp_path / "2" / "small.onnx", 3)
+    with pytest.raises(ds.ModelError, match=r"has no large\.onnx"):
+        answer_of(tmp_path, filename="large.onnx")
+    with pytest.raises(ValueError, match="inside each version"):
+        ds.Model(tmp_path, filename="../1/large.onnx")

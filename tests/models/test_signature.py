@@ -217,3 +217,9 @@ def test_no_answer_is_invented_for_zero_rows():
     add = Function(needing_rows(lambda x, y: [x + y]), inputs=[(None, 2)] * 2, outputs=[(None, 2)])
     with pytest.raises(InputError, match="no rows"):
         Runner(add)(NO_ROWS, np.ones((3, 2), np.float32))
+
+
+@pytest.mark.parametrize("form", [list, lambda items: np.array(items, object)])
+def test_strings_for_numbers_are_refused_before_numpy_pads_them(form):
+    with pytest.raises(InputError, match="but got strings"):
+        Binder({"x": TensorSpec("float32")})(form([1.0, *[b""] * 10**5, b"x" * 10**7]))

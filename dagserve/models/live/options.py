@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -43,6 +44,11 @@ def _mapping(values: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(values or {})
 
 
+def _plain_name(_: object, __: object, name: object) -> None:
+    if not isinstance(name, str) or name in ("", "..") or PurePath(name).name != name:
+        raise ValueError(f"filename= is a name inside each version's folder, such as 'model.onnx', not {name!r}")
+
+
 def _policy(policy: Any) -> Any:
     if isinstance(policy, list | tuple) and all(map(_is_version, policy)):
         return tuple(policy)
@@ -60,6 +66,8 @@ class LiveOptions:
     labels: dict[str, int] = attrs.field(default=None, converter=_mapping)
     serve_versions: int | Literal["all"] | tuple[int, ...] = attrs.field(default=1, converter=_policy)
     """What a server offers beside the labelled ones: so many of the latest, all, or those listed."""
+    filename: str | None = attrs.field(default=None, validator=attrs.validators.optional(_plain_name))
+    """The model's own file or folder in each version, where that holds several."""
     watch: bool | float | None = None
     on_reload: Callable[[ReloadEvent], object] | None = attrs.field(
         default=None, validator=attrs.validators.optional(attrs.validators.is_callable())

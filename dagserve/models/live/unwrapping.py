@@ -26,6 +26,7 @@ def unwrapped(
     A format that `is_own_format`, for the user's own predictor, may well be a zip or a folder that wraps another.
     """
     is_unsealed = is_unpacked = False
+    filename = live.filename
     with contextlib.ExitStack() as stack:
         for _ in range(_MAX_DEPTH):
             contents = _contents(path)
@@ -33,6 +34,8 @@ def unwrapped(
             if number is None and (entries := local_entries(path))[0].name:
                 entry = choose(entries, live.pinned)[0]
                 path, number = path / entry.name, entry.number
+            elif filename is not None and (path / filename).exists():
+                path, filename = path / filename, None
             elif not is_unsealed and (sealed := _sealed_among(files, path, live)):
                 if live.key is None:
                     raise ModelError("it is encrypted; pass its key as key=")
@@ -46,6 +49,8 @@ def unwrapped(
                 path = contents[0]
             else:
                 break
+        if filename is not None and path.name != filename:
+            raise ModelError(f"it has no {filename}")
         if live.key is not None and not is_unsealed and path.exists():
             # Otherwise whoever can write the folder needs no key to have a model served.
             raise ModelError("key= was given, but it is not a sealed file, or its first bytes are damaged")
