@@ -12,8 +12,8 @@ import attrs
 import numpy as np
 
 from dagserve.observe.answers import differences
-from dagserve.runtime import recording
 from dagserve.runtime.batch import Batch
+from dagserve.runtime.listening import Event, Record, listen
 from dagserve.runtime.service import Service
 from dagserve.steps.combinators import Alias, Combinator
 from dagserve.steps.op import op
@@ -33,9 +33,8 @@ class _StandIn(Combinator[..., Any]):
     real: Step[..., Any]
 
     def _build(self, service: Service) -> None:
-        if lease := self.real._door.share.join(
-            even_if_outdated=True
-        ):  # What is loaded stays so, for when the override ends.
+        # What is loaded stays so, for when the override ends.
+        if lease := self.real._door.share.join(even_if_outdated=True):
             service.use(lease)
         service.product = self.steps[0]._join(service)
 
@@ -133,15 +132,15 @@ def _fusing_parts(step: Step[..., Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _own_events(values: bool = False) -> Iterator[list[recording.Event]]:
+def _own_events(values: bool = False) -> Iterator[list[Event]]:
     """Collect the events of the requests that this context makes."""
-    events: list[recording.Event] = []
+    events: list[Event] = []
 
-    def collect(record: recording.Record) -> None:
+    def collect(record: Record) -> None:
         if record.context.get(_capturing) is events:
             events.extend(record.events)
 
-    token, stop = _capturing.set(events), recording.listen(collect, values=values)
+    token, stop = _capturing.set(events), listen(collect, values=values)
     try:
         yield events
     finally:

@@ -52,7 +52,7 @@ def packer(like: Any) -> Wiring:
 
 
 @contextlib.contextmanager
-def recording(tracer: "Tracer | None") -> Iterator[None]:
+def calls_go_to(tracer: "Tracer | None") -> Iterator[None]:
     """Have the steps that this thread calls add nodes to `tracer`, or with None, run."""
     thread = threading.get_ident()
     outer = tracers.pop(thread, None)
@@ -86,7 +86,7 @@ def trace(name: str, body: Callable[..., Any], place: Place) -> GraphSpec:
     """The graph that `body`, declared at `place`, wires."""
     tracer = Tracer(name, body, place, parameters_of(body, place))
     try:
-        with recording(tracer):
+        with calls_go_to(tracer):
             return tracer.run()
     finally:
         tracer.finish()

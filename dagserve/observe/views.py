@@ -27,13 +27,13 @@ def to_svg(step: Step[..., Any]) -> str:
 
 
 def to_dot(step: Step[..., Any]) -> str:
-    from dagserve.observe.pictures.exports import as_dot
+    from dagserve.observe.pictures.languages import as_dot
 
     return as_dot(to_networkx(step))
 
 
 def to_mermaid(step: Step[..., Any]) -> str:
-    from dagserve.observe.pictures.exports import as_mermaid
+    from dagserve.observe.pictures.languages import as_mermaid
 
     return as_mermaid(to_networkx(step))
 

@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from dagserve.errors import GraphError
-from dagserve.graph.tracing import recording
+from dagserve.graph.tracing import calls_go_to
 from dagserve_ext.bindings import Bindings
 from dagserve_ext.caller import tracers
 from dagserve_ext.invocation import forget_calling_op
@@ -153,7 +153,7 @@ class Share:
         service = Service(forked=self._forked, users=1)
         lease = Lease(self, service)
         try:
-            with recording(None):
+            with calls_go_to(None):
                 build(service)
         except BaseException:
             lease.release()

@@ -11,7 +11,7 @@ import pytest
 import dagserve as ds
 from dagserve.observe.answers import agree
 from dagserve.observe.settings import declared
-from dagserve.observe.tuning import bench, load, search
+from dagserve.observe.tuning import bench, search, traffic
 from dagserve.observe.tuning.variants import axes_of
 from dagserve.runtime.service import Deadline
 from tests.core.support import Boom, Hold, as_class, chain, double, explode, same
@@ -32,7 +32,7 @@ def simulated(monkeypatch):
             return rows / (0.01 + 0.0001 * rows) * {1: 1, 2: 1.5}.get(declared(part).get("replicas", 1), 1.2)
 
         throughput = min(capacity(part) for part in step.stats().steps.values() if "batch" in declared(part))
-        return load.Run(throughput, callers / throughput, callers / throughput, {0: step(*samples[0])})
+        return traffic.Run(throughput, callers / throughput, callers / throughput, {0: step(*samples[0])})
 
     monkeypatch.setattr(bench, "drive", drive)
 
@@ -40,7 +40,7 @@ def simulated(monkeypatch):
 @pytest.fixture
 def brief(monkeypatch):
     """Real runs, but so short that the budget never cuts the search."""
-    monkeypatch.setattr(bench, "drive", lambda *args: load.drive(*args[:3], 0.005, args[4]))
+    monkeypatch.setattr(bench, "drive", lambda *args: traffic.drive(*args[:3], 0.005, args[4]))
 
 
 def test_it_finds_the_best_settings(simulated):
@@ -186,10 +186,10 @@ def test_an_interrupt_ends_the_callers_and_closes_the_copies():
 
 
 def test_a_stuck_call_ends_the_run(monkeypatch):
-    monkeypatch.setattr(load, "PATIENCE", 0.01)
+    monkeypatch.setattr(traffic, "PATIENCE", 0.01)
     hold = Hold()
     with pytest.raises(TimeoutError, match="still running"):
-        load.drive(ds.op(hold), [(1,)], 2, 0, Deadline.after(0))
+        traffic.drive(ds.op(hold), [(1,)], 2, 0, Deadline.after(0))
     hold.release()
 
 

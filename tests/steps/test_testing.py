@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dagserve as ds
-from dagserve.runtime.recording import listen
+from dagserve.runtime.listening import listen
 from tests.core.support import Boom, as_class, chain, double, explode, in_thread, increment, rows, run_async, same
 
 

@@ -21,9 +21,8 @@ T = TypeVar("T")
 
 def isolated(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Call a module-level function in a new process. However it fails there, the error here is a `ModelError`."""
-    if (
-        getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None) == __name__
-    ):  # This is such a process already.
+    main = getattr(sys.modules["__main__"], "__spec__", None)
+    if main is not None and main.name == __name__:  # This is such a process already.
         return function(*args, **kwargs)
     with tempfile.TemporaryDirectory(prefix="dagserve-") as scratch:
         child = subprocess.run(

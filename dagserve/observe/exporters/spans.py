@@ -8,7 +8,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, Self
 
 from dagserve.errors import import_extra
-from dagserve.runtime.recording import Event, Record, listen
+from dagserve.runtime.listening import Event, Record, listen
 from dagserve.runtime.service import logger
 
 if TYPE_CHECKING:

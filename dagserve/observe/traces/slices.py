@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import attrs
 
-from dagserve.runtime.recording import Event
+from dagserve.runtime.listening import Event
 from dagserve.steps.views import unique_names
 
 

@@ -10,7 +10,7 @@ from dagserve.observe import markup
 from dagserve.observe.traces import chrome, timeline
 from dagserve.observe.traces.slices import FailedEvent, Request, Slice, name_of_thread, slices_of
 from dagserve.runtime.checks import check_count
-from dagserve.runtime.recording import Event, Record, listen
+from dagserve.runtime.listening import Event, Record, listen
 
 _MOST_DRAWN = 1500  # Calls. More would bloat a notebook, and be too thin to see.
 

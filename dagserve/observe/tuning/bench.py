@@ -8,7 +8,7 @@ import attrs
 
 from dagserve.errors import Error
 from dagserve.observe.answers import agree
-from dagserve.observe.tuning.load import PATIENCE, Run, drive
+from dagserve.observe.tuning.traffic import PATIENCE, Run, drive
 from dagserve.observe.tuning.variants import AnyStep, Settings, Variants
 from dagserve.runtime.service import Deadline
 

@@ -11,8 +11,8 @@ from typing import Any
 import attrs
 
 from dagserve.observe.tuning.bench import Bench, WrongAnswers
-from dagserve.observe.tuning.load import Run
 from dagserve.observe.tuning.result import Trial, describe
+from dagserve.observe.tuning.traffic import Run
 from dagserve.observe.tuning.variants import Axis, Settings
 
 _MOST_CALLERS = 64

@@ -90,9 +90,8 @@ def _values(step: AnyStep, argument: str, asked: Sequence[Any] | None) -> Sequen
     if argument in ("threads", "backend") and isinstance(step, Model):
         if asked is not None:
             return asked
-        if isinstance(settings.get("backend", ""), str) and not isinstance(
-            step.load_options.source, Predictor
-        ):  # The user's own predictor takes neither.
+        # The user's own predictor takes neither.
+        if isinstance(settings.get("backend", ""), str) and not isinstance(step.load_options.source, Predictor):
             return _doublings(cores()) if argument == "threads" else _other_backends(step)
     return ()
 
