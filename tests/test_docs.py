@@ -1,14 +1,11 @@
 """Each page's ```python blocks run in order, as one program in an empty folder. A ```py block is a fragment."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+from tests.checkout import ROOT, python
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -20,9 +17,7 @@ def program(page):
 def test_examples_run(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(program(page), encoding="utf-8")
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path / "cache")}
-    done = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    python(script, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path / "cache"))
 
 
 def test_links_lead_somewhere():

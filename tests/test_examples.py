@@ -1,20 +1,17 @@
 """The examples, run from a shell as a user would."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from tests.checkout import CORPUS, ROOT, python
+
 pytestmark = pytest.mark.timeout(300)
 
-CHECKOUT = Path(__file__).parents[1]
-CORPUS = CHECKOUT.parent / "shared" / "corpus"
 CHECKPOINT = CORPUS / "models" / "mtcnn_checkpoint_rnet"
 LIME = 0, 255, 0
 
@@ -22,9 +19,7 @@ needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="needs ../shared/c
 
 
 def run_example(name, *arguments, cwd):
-    environment = os.environ | {"PYTHONPATH": str(CHECKOUT)}
-    command = [sys.executable, CHECKOUT / "examples" / name, *arguments]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    return python(ROOT / "examples" / name, *arguments, cwd=cwd, check=False)
 
 
 def figure(label, result):

@@ -1,12 +1,10 @@
 """The face cascade of the example, beside the same logic as a plain loop over `Session.run`."""
 
 import sys
-from pathlib import Path
 
 from tests.benchmarks.face_cascade import contenders
 from tests.benchmarks.harness import faster, per_call
-
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
+from tests.checkout import CORPUS
 
 
 def run():

@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 
 import dagserve as ds
 from tests.benchmarks.harness import Result, costs, interleave
+from tests.checkout import python
 from tests.formats import builders
-from tests.live.support import python
 
 THREADS, SWAPS, ROUNDS = 16, 100, 10
 SWAP_EVERY = 0.1
@@ -141,7 +141,6 @@ def _sealed(kind, write, folder):
 
     def load(paths, key):
         done = python("-c", _LOAD, *paths, key)
-        assert done.returncode == 0, done.stderr
         seconds, peak = map(float, done.stdout.split())
         peaks[key].append(peak)
         return seconds

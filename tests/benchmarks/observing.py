@@ -14,13 +14,13 @@ from unittest import mock
 from opentelemetry.sdk.trace import TracerProvider
 
 import dagserve as ds
-from dagserve.observe.tuning.load import drive
 from dagserve.observe.tuning.result import describe
+from dagserve.observe.tuning.traffic import drive
 from dagserve.observe.tuning.variants import Variants
 from dagserve.runtime.service import Deadline
 from tests.benchmarks.face_cascade import EXAMPLES, IMAGES
-from tests.benchmarks.faces import CORPUS
 from tests.benchmarks.harness import Result, costs, duration, interleave
+from tests.checkout import CORPUS
 
 NODES = 10
 CALLS = 5000

@@ -3,18 +3,15 @@
 import asyncio
 import functools
 import gc
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import Future
-from pathlib import Path
 
 import numpy as np
 
 import dagserve as ds
+from tests.checkout import ROOT, python
 
-ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 10  # Seconds after which a wait counts as a hang.
 SOON = 0.03  # A timeout that a test waits out.
 LATER = 0.4  # The same, for a call that has to reach its op first.
@@ -240,10 +237,8 @@ def assert_same(got, want):
 
 def run_python(*arguments, quiet=True):
     """What a new interpreter prints. It must exit cleanly and, if `quiet`, with nothing on stderr."""
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=4 * PATIENCE, check=False
-    )
-    assert not (done.returncode or (quiet and done.stderr)), done.stdout + done.stderr
+    done = python(*arguments, cwd=ROOT, timeout=4 * PATIENCE)
+    assert not (quiet and done.stderr), done.stdout + done.stderr
     return done.stdout
 
 

@@ -12,9 +12,10 @@ import tensorflow as tf
 import dagserve as ds
 from dagserve.models.conversion import cache as conversion_cache
 from dagserve.models.files import FileSet
+from tests.checkout import python
 from tests.formats import builders
 from tests.formats.builders import WEIGHTS, assert_close, dense_answer
-from tests.formats.support import answer, python, start
+from tests.formats.support import answer, start
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "litert"])
@@ -108,7 +109,7 @@ import os, sys, dagserve as ds
 os.dup2(1, 2)
 print(ds.Model({str(tmp_path / "m.keras")!r}, backend="onnxruntime")([[2]]), "tensorflow" in sys.modules)
 """
-    assert python("-c", script) == "[[6.]] False\n"
+    assert python("-c", script).stdout == "[[6.]] False\n"
 
 
 def test_what_no_engine_can_do_is_an_error(tmp_path, dense, conversions, cache):

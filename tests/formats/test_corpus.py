@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import dagserve as ds
-from tests.models.test_corpus import CORPUS, by_name, recorded
+from tests.checkout import CORPUS
+from tests.models.test_corpus import by_name, recorded
 
 CASES = {case["name"]: case for case in json.loads((CORPUS / "manifest.json").read_text())}
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

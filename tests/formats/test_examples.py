@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from huggingface_hub import errors, hf_hub_download
 
-from tests.formats.support import python
+from tests.checkout import python
 
 NOTES = """The cat sleeps on the windowsill.
 
@@ -25,7 +25,7 @@ def test_search_gives_each_line_the_score_that_it_has_alone(tmp_path):
 
     def search(text):
         (tmp_path / "notes.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
-        return python("examples/search.py", tmp_path / "notes.txt", "how do I get my money back?", "--top", 99)
+        return python("examples/search.py", tmp_path / "notes.txt", "how do I get my money back?", "--top", 99).stdout
 
     *ranked, summary = search(NOTES * 10).splitlines()
     assert "line 3: Refunds are paid" in ranked[0]
@@ -49,7 +49,7 @@ def median(built, monkeypatch):
 
 
 def test_the_native_example_finds_the_change(built):
-    box = re.search(r"changed: (.*)", python("examples/native_op/changes.py", path=[built]))[1]
+    box = re.search(r"changed: (.*)", python("examples/native_op/changes.py", path=[built]).stdout)[1]
     np.testing.assert_allclose(ast.literal_eval(box), (300, 100, 449, 199), atol=2)
 
 

@@ -9,9 +9,10 @@ import tensorflow as tf
 
 import dagserve as ds
 from dagserve.cli import main
+from tests.checkout import python
 from tests.formats import builders
 from tests.formats.builders import assert_close, dense_answer
-from tests.formats.support import answer, python
+from tests.formats.support import answer
 
 
 def by_its_own_line(found, *args):
@@ -79,12 +80,12 @@ import sys, dagserve as ds
 assert all(ds.inspect(path).inputs for path in sys.argv[1:])
 print({"tensorflow", "keras", "tf_keras", "onnx", "onnxruntime"} & set(sys.modules))
 """
-    assert python("-c", script, *paths).strip() == "set()"
+    assert python("-c", script, *paths).stdout.strip() == "set()"
 
 
 def test_the_table_and_the_json(tmp_path, capsys):
     path = builders.dense_onnx(tmp_path / "m.onnx", metadata={"author": "é\x1b[2J"})
-    table = python("-m", "dagserve", "inspect", path)
+    table = python("-m", "dagserve", "inspect", path).stdout
     assert "input   x  float32  (None, 16)" in table
     assert "é\\x1b[2J" in table
     assert table.endswith(f"ds.Model({str(path)!r})\n")
@@ -108,7 +109,7 @@ def test_convert_from_the_shell(tmp_path, rows, capsys):
     target = tmp_path / "m.tflite"
     command = ["convert", tmp_path / "graph.pb", target, "--checkpoint", prefix, "--inputs", "pixels=x:0"]
     command += ["--outputs", "y,matmul", "--samples", tmp_path / "sample.npz", "--shape", "pixels=5,16"]
-    assert "the largest difference from the source is" in python("-m", "dagserve", *command)
+    assert "the largest difference from the source is" in python("-m", "dagserve", *command).stdout
     assert_close(answer(target, {"pixels": rows})["matmul"], rows @ builders.WEIGHTS)
     assert ds.inspect(target).inputs["pixels"].shape == (5, 16)
     assert main(list(map(str, command))) == 1

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from tests.checkout import python
 from tests.formats import builders
-from tests.formats.support import python
 
 WIDTH, LAYERS = 1536, 8
 MEASURE = """
@@ -46,5 +46,5 @@ def spec(width):
 @pytest.mark.parametrize("suffix", [".keras", ".tflite", ".onnx"])
 def test_the_peak(tmp_path, dense, suffix):
     small = dense if suffix == ".keras" else write(tmp_path / f"small{suffix}", 4)
-    peak = int(python("-c", MEASURE, small, write(tmp_path / f"large{suffix}", WIDTH)))
+    peak = int(python("-c", MEASURE, small, write(tmp_path / f"large{suffix}", WIDTH)).stdout)
     assert 0.9 < peak / (LAYERS * WIDTH * WIDTH * 4) < 2.1

@@ -3,8 +3,9 @@ import pytest
 from onnx import TensorProto, helper
 
 import dagserve as ds
+from tests.checkout import python
 from tests.formats.builders import WEIGHTS, assert_close, dense_answer, dense_onnx, onnx_model
-from tests.formats.support import answer, python, start
+from tests.formats.support import answer, start
 
 FLOATS, INTEGERS, STRINGS = ((kind, [None]) for kind in (TensorProto.FLOAT, TensorProto.INT64, TensorProto.STRING))
 EXTERNAL = {"save_as_external_data": True, "location": "weights.data"}
@@ -109,4 +110,4 @@ import sys, dagserve as ds
 ds.Model({str(dense_onnx(tmp_path / "m.onnx"))!r})([[0] * 16])
 print({{"onnx", "tensorflow", "keras", "ai_edge_litert"}} & set(sys.modules))
 """
-    assert python("-c", script).strip() == "set()"
+    assert python("-c", script).stdout.strip() == "set()"

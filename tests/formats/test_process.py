@@ -3,8 +3,8 @@
 import pytest
 import tensorflow as tf
 
+from tests.checkout import python
 from tests.formats import builders
-from tests.formats.support import python
 
 PRELUDE = """
 import atexit, os, signal, sys, threading
@@ -49,8 +49,8 @@ def path(request, tmp_path_factory):
 
 
 def test_a_forked_child_answers_and_exits(path):
-    assert python("-c", PRELUDE + FORK, path) == "0\n"
+    assert python("-c", PRELUDE + FORK, path).stdout == "0\n"
 
 
 def test_a_daemon_thread_cannot_start_a_model_again_during_exit(path):
-    assert python("-c", PRELUDE + EXIT, path) == "refused\n"
+    assert python("-c", PRELUDE + EXIT, path).stdout == "refused\n"

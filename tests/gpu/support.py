@@ -2,19 +2,16 @@
 
 import functools
 import os
-import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dagserve as ds
+from tests.checkout import python
 
 REAL_GPU_VARIABLE = "DAGSERVE_TEST_GPU"
 IS_REAL = bool(os.environ.get(REAL_GPU_VARIABLE))
-ROOT = Path(__file__).parents[2]
 only_double = pytest.mark.skipif(IS_REAL, reason="looks inside the double")
 
 # It dawdles before it reads, so that on a real GPU too, work that does not wait for it overtakes it.
@@ -81,9 +78,4 @@ def run_program(program, gpu=not IS_REAL, **environment):
     """Run it in a process of its own, which has the double if `gpu` is true."""
     prelude = "import numpy as np, dagserve as ds\nfrom tests.gpu.support import *\n"
     prelude += "from tests.gpu import double; machine = double.install()\n" * gpu
-    command = [sys.executable, "-c", prelude + textwrap.dedent(program)]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, timeout=100
-    )
-    assert result.returncode == 0, result.stderr
-    return result
+    return python("-c", prelude + textwrap.dedent(program), **environment)

@@ -1,10 +1,6 @@
 """Models that answer with their own number, and ways to wait for what a watcher does."""
 
-import os
 import queue
-import subprocess
-import sys
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +9,6 @@ from onnx import helper, numpy_helper
 
 import dagserve as ds
 
-ROOT = Path(__file__).resolve().parents[2]
 X = np.zeros((1, 2), np.float32)
 OFTEN = 0.01
 PATIENCE = 30
@@ -108,9 +103,3 @@ class Scripted(ds.Predictor):
 def scripted(folder, number):
     put(folder / str(number) / "amount", str(number))
     return folder
-
-
-def python(*arguments, **environment):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT, timeout=90)

@@ -11,7 +11,8 @@ import pytest
 
 import dagserve as ds
 from dagserve.models.live.listing import Remote
-from tests.live.support import OFTEN, PATIENCE, Scripted, answer, answer_of, put, python, scripted
+from tests.checkout import python
+from tests.live.support import OFTEN, PATIENCE, Scripted, answer, answer_of, put, scripted
 
 
 def with_hooks(folder, hooks, **options):

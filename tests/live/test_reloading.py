@@ -16,8 +16,9 @@ from dagserve.backends.onnx.file import read_onnx
 from dagserve.models.files import FileSet
 from dagserve.models.live import versions as versions_module
 from dagserve.models.live.stores import LocalStore
+from tests.checkout import python
 from tests.formats.builders import WEIGHTS, dense_saved_model
-from tests.live.support import OFTEN, PATIENCE, Scripted, X, adder, answer, publish, put, python, scripted, versions
+from tests.live.support import OFTEN, PATIENCE, Scripted, X, adder, answer, publish, put, scripted, versions
 
 
 @pytest.fixture

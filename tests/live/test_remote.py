@@ -12,9 +12,10 @@ import s3fs
 import dagserve as ds
 from dagserve.models.live import mirror
 from dagserve.models.live.urls import Url
+from tests.checkout import python
 from tests.formats import builders
 from tests.live.servers import Web, s3_server
-from tests.live.support import OFTEN, adder, answer, answer_of, publish, python, versions
+from tests.live.support import OFTEN, adder, answer, answer_of, publish, versions
 
 # fsspec's event loop keeps its threads for good, so they start before any test.
 _loop_helper = ThreadPoolExecutor(1)

@@ -14,8 +14,9 @@ import tensorflow as tf
 import dagserve as ds
 from dagserve.cli import main
 from dagserve.models import sealing, secrecy
+from tests.checkout import python
 from tests.formats import builders
-from tests.live.support import OFTEN, Scripted, adder, answer, answer_of, python, scripted
+from tests.live.support import OFTEN, Scripted, adder, answer, answer_of, scripted
 
 KEY = ds.generate_key()
 ROWS = np.random.default_rng(1).normal(size=(3, 16)).astype(np.float32)

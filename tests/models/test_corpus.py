@@ -1,15 +1,14 @@
 """Model files that other people saved give their recorded answers."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from dagserve.errors import ModelError
+from tests.checkout import CORPUS
 from tests.models.support import call, loaded
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
 if not CORPUS.is_dir():
     pytest.skip("the model corpus is absent", allow_module_level=True)
 

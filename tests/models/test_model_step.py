@@ -9,10 +9,10 @@ import pytest
 
 import dagserve as ds
 from dagserve.backends.tensorflow.predictor import TensorFlowPredictor
+from tests.checkout import CORPUS
 from tests.core.support import (
     FOREVER,
     PATIENCE,
-    ROOT,
     WAYS,
     assert_same,
     chain,
@@ -255,7 +255,6 @@ else:
     assert printed in (["3.0", "0", "3.0"], ["refused", "0", "3.0"])
 
 
-CORPUS = ROOT.parent / "shared" / "corpus"
 BATCHABLE = {
     case["name"]: case
     for case in (json.loads((CORPUS / "manifest.json").read_text()) if CORPUS.is_dir() else [])

@@ -2,15 +2,13 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import nbformat
 import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
-from tests.core.support import ROOT
+from tests.checkout import ROOT, python
 from tests.observe.support import Page, texts
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
@@ -125,6 +123,4 @@ step = ds.pipeline(lambda x: wait(x))
 
 
 def test_the_example_tests_pass():
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "examples/test_read_numbers.py"]
-    done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    assert "passed" in python("-m", "pytest", "-p", "no:cacheprovider", "examples/test_read_numbers.py").stdout
