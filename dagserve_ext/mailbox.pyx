@@ -30,9 +30,13 @@ cdef class Mailbox:
         Context().run(loop.add_reader, self.reader, self._empty)  # Or it would keep the first caller's variables.
 
     def __dealloc__(self):
+        self._close_pipe()
+
+    cdef void _close_pipe(self) noexcept:
         if self.reader >= 0:
             close(self.reader)
             close(self.writer)
+            self.reader = self.writer = -1
 
     cpdef int post(self, action) except -1:
         """Have the loop call `action`, at the latest after the next `ring`."""
@@ -44,8 +48,10 @@ cdef class Mailbox:
 
     cdef void ring_without_gil(self) noexcept:
         if self._claim_ring():
+            self.ringers += 1
             with nogil:
                 write(self.writer, <char *>b"!", 1)
+            self.ringers -= 1
 
     cdef bint _claim_ring(self) noexcept:
         if self.rung or not self.actions:
@@ -71,6 +77,17 @@ cpdef Mailbox mailbox_of(loop):
     if mailbox is None or mailbox.loop is not loop:
         mailbox = _mailboxes.get(id(loop))
         if mailbox is None:
+            _close_pipes_of_closed_loops()
             mailbox = _mailboxes[id(loop)] = Mailbox(loop)
         _latest = weakref.ref(mailbox)
     return mailbox
+
+
+cdef int _close_pipes_of_closed_loops() except -1:
+    """An error's traceback keeps its call's mailbox, so a program that keeps errors would run out of files."""
+    cdef Mailbox mailbox
+    for reference in _mailboxes.valuerefs():
+        mailbox = reference()
+        if mailbox is not None and mailbox.loop.is_closed() and not mailbox.ringers:
+            mailbox._close_pipe()
+            _mailboxes.pop(id(mailbox.loop), None)

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -72,6 +73,18 @@ def test_an_exception(make_step):
 
 def test_an_exception_by_each_way_of_calling(call):
     assert_fails_without_a_leak(Boom, call, chain(same, explode), [TOKEN, ARRAY])
+
+
+def test_errors_that_are_kept_hold_no_files_of_their_closed_loops():
+    def fail():
+        with pytest.raises(Boom) as failure:
+            asyncio.run(step.acall(TOKEN))
+        return failure.value
+
+    step = ds.op(explode)
+    before = len(os.listdir("/dev/fd"))
+    errors = [fail() for _ in range(50)]
+    assert len(os.listdir("/dev/fd")) - before < len(errors) / 5
 
 
 def test_a_failure_beside_other_branches():
