@@ -17,8 +17,8 @@ from dagserve.serving.formed_calls import (
     as_model_inputs,
     lone_or_named,
     pack_result,
-    unpack_call,
 )
+from dagserve.serving.forms import unpack
 from dagserve.serving.parameters import declared, parameters_of
 from dagserve.serving.results import LONE_OUTPUT, outputs_of, tensors_of
 from dagserve.serving.tensors import Tensor
@@ -141,7 +141,7 @@ class Inference:
     def _arguments(self) -> Arguments:
         endpoint = self.endpoint
         if self.form is not None:
-            arguments = unpack_call(self.form, self.inputs)
+            arguments = unpack(self.form, self.inputs)
             if endpoint.checker is not None:
                 return endpoint.checker.fit(*arguments)
             self.inputs = as_model_inputs(endpoint.inputs, arguments)

@@ -16,19 +16,6 @@ from dagserve_ext.signature import Binder
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
 
 
-def pack_call(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Tensor]]:
-    return forms.pack([*args, kwargs or None])
-
-
-def unpack_call(form: object, tensors: Mapping[str, Tensor]) -> Arguments:
-    match forms.unpack(form, tensors):
-        case [*args, None]:
-            return args, {}
-        case [*args, dict(kwargs)] if all(type(name) is str for name in kwargs):
-            return args, kwargs
-    raise InputError(f"the parameter {forms.FORM!r} must end with the arguments that go by name")
-
-
 def pack_result(result: Any) -> tuple[str, dict[str, Tensor]]:
     try:
         return forms.pack([result])

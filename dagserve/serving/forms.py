@@ -12,7 +12,7 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,15 +31,23 @@ _MOST_RECORD_TYPES, _MOST_FIELDS = 64, 255  # Making a named tuple's class is sl
 _BYTES = "bytes"
 _ANY_SIZE = Limits(max_json_bytes=2**63)  # The message that held the form was within its limit.
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_LONE_ARRAY = _encode({"values": [{"array": []}]})  # Most calls and results, so they skip the walk.
+_COMMON_DTYPES = frozenset(map(np.dtype, "?bBhHiIqQefd"))
 # Types that are nothing but their bytes, and that the protocol has no name for.
 _RAW_DTYPE = re.compile(r"[<>|]([iufcSU][1-9]\d{0,8}|[mM]8(\[([1-9]\d{0,5})?[A-Za-z]{1,2}\])?)", re.ASCII)
 
 
-def pack(values: Iterable[Any]) -> tuple[str, dict[str, Tensor]]:
+def pack(values: Sequence[Any], named: Mapping[str, Any] | None = None) -> tuple[str, dict[str, Tensor]]:
     """Raises a `TypeError` that says what cannot travel."""
+    if not named and len(values) == 1 and type(array := values[0]) is np.ndarray and array.dtype in _COMMON_DTYPES:
+        return _LONE_ARRAY, {"0": array}
     packer = _Packer()
+    content: dict[str, Any] = {"values": packer.all(values, 0)}
+    if named:
+        content["named"] = dict(zip(named, packer.all(named.values(), 0), strict=True))
     try:
-        form = json.dumps({"tuple": packer.all(values, 0)}, ensure_ascii=False, separators=(",", ":"))
+        form = _encode(content)
         form.encode()
     except ValueError as cause:  # A lone surrogate, or an integer of thousands of digits.
         raise TypeError(str(cause)) from None
@@ -48,14 +56,17 @@ def pack(values: Iterable[Any]) -> tuple[str, dict[str, Tensor]]:
     return form, packer.tensors
 
 
-def unpack(form: object, tensors: Mapping[str, Tensor]) -> tuple[Any, ...]:
+def unpack(form: object, tensors: Mapping[str, Tensor]) -> tuple[list[Any], dict[str, Any]]:
     """The reverse of `pack`, for a form that nobody vouches for."""
+    if form == _LONE_ARRAY and "0" in tensors:
+        return [tensors["0"]], {}
     try:
         if not isinstance(form, str):
             raise TypeError("it must be text")
-        unpacker = _Unpacker(dict(tensors))
-        return tuple(unpacker.all(parse_object(form.encode(), _ANY_SIZE)["tuple"]))
-    except (TypeError, ValueError, LookupError, OverflowError) as cause:
+        unpacker, content = _Unpacker(dict(tensors)), parse_object(form.encode(), _ANY_SIZE)
+        values, named = unpacker.all(content["values"]), content.get("named", {})
+        return values, dict(zip(named, unpacker.all(list(named.values())), strict=True))
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as cause:
         raise Fault(f"the parameter {FORM!r} does not describe its tensors: {cause!r}") from None
 
 

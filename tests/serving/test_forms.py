@@ -47,13 +47,14 @@ def described(value):
 
 
 def test_values_come_back_as_they_were():
-    assert described(unpack(*pack(VALUES))) == described(tuple(VALUES))
+    named = {str(at): value for at, value in enumerate(VALUES)}
+    assert described(unpack(*pack(VALUES, named))) == described((VALUES, named))
 
 
 def test_subclasses_come_back_as_equal_values():
     values = Box(1, [2]), collections.Counter("aab"), enum.IntEnum("Size", "small").small, enum.StrEnum("K", "a").a
-    found = unpack(*pack(values))
-    assert found == values
+    found, _ = unpack(*pack(values))
+    assert found == list(values)
     assert (type(found[0]).__name__, found[0].top) == ("Box", [2])
 
 
@@ -93,7 +94,7 @@ def test_what_cannot_travel_is_named():
 )
 def test_a_false_form_is_refused(part):
     with pytest.raises(Fault):
-        unpack(json.dumps({"tuple": [part]}), {"0": np.zeros(8, np.uint8)})
+        unpack(json.dumps({"values": [part]}), {"0": np.zeros(8, np.uint8)})
 
 
 def test_a_damaged_form_is_read_or_refused():
@@ -113,7 +114,7 @@ def test_a_damaged_form_is_read_or_refused():
     assert 100 < read < 2900
 
 
-@pytest.mark.parametrize("parameters", [{FORM: 1}, {FORM: "{"}, {FORM: '{"tuple":[]}'}, {PRIORITY: "nan"}])
+@pytest.mark.parametrize("parameters", [{FORM: 1}, {FORM: "{"}, {FORM: '{"values":[],"named":1}'}, {PRIORITY: "nan"}])
 def test_a_server_refuses_false_parameters(serve, parameters):
     status, _ = fetch(serve({"same": same}), "/v2/models/same/infer", infer_body(parameters, x=1))
     assert status == 400

@@ -91,6 +91,15 @@ def test_a_call_equals_the_local_one(remote):
         assert described(step(value)) == described(value)
 
 
+def test_calls_that_are_laid_out_alike_keep_their_own_values(remote):
+    step = remote(lambda x, y: (y, x))
+    calls = [(np.full(shape, at, kind), rows(at, 1)) for kind in "iIf?" for shape in (2, (2, 1)) for at in range(3)]
+    calls += [(text, rows(1)) for text in ("a", "b", b"a", b"bc")]
+    found = [step(*args) for args in calls]
+    assert described(found) == described([args[::-1] for args in calls])
+    assert all(first.flags.behaved and first.flags.owndata for first, _ in found)
+
+
 def test_arguments_arrive_as_they_were_passed(remote):
     step = remote(lambda a, /, b=2, *rest, scale=1, **others: (a, b, rest, scale, others))
     assert step(1) == (1, 2, (), 1, {})

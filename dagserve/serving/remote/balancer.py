@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import attrs
 from dagserve.errors import Error, InputError, Overloaded
 from dagserve.runtime.service import logger
 from dagserve.serving.faults import Fault
+from dagserve.serving.remote.alarm import Alarm
 from dagserve.serving.remote.link import Busy, Description, Link, Unavailable
 from dagserve.serving.remote.rest import RestLink
 from dagserve.serving.remote.target import Address, Target
@@ -21,7 +21,7 @@ _FIRST_REST, _LONGEST_REST = 0.1, 5.0
 _SLACK = 0.05  # The scheduler ends a call at its deadline. The timer here is for a batch, which nobody can cancel.
 
 
-@attrs.frozen
+@attrs.define
 class Terms:
     """What a call's request asks for."""
 
@@ -60,52 +60,58 @@ class Balancer:
         self._target = target
         self._servers = [_Server(address, _link_to(address, target)) for address in target.urls]
         self._turns = itertools.count(1)
-        self._calls: set[asyncio.Task[Any] | None] = set()
+        self._alarm = Alarm()
 
     async def call(self, terms: Terms, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        seconds = self._target.timeout if terms.deadline is None else terms.deadline - time.monotonic() + _SLACK
-        untried, server = list(self._servers), None
+        due = time.monotonic() + self._target.timeout if terms.deadline is None else terms.deadline + _SLACK
+        untried, server = self._servers.copy(), None
         problems: dict[_Server, Exception] = {}
-        self._calls.add(task := asyncio.current_task())
+        task = self._alarm.watch(due)
         try:
-            async with asyncio.timeout(seconds if seconds < math.inf else None) as limit:
-                while True:
-                    server = await self._choose(untried, problems)
-                    try:
-                        return await self._call(server, terms, args, kwargs)
-                    except Unavailable as problem:
-                        server.set_aside(problem)
-                        problems[server] = server.problem or problem
-                        if not isinstance(problem, Busy):
-                            server.description = None  # What comes back may be another program.
-                    untried.remove(server)
-        except TimeoutError:
-            if not limit.expired():
+            while True:
+                server = self._choose(untried) or await self._wait_for_one(untried, problems)
+                try:
+                    return await self._call(server, terms, args, kwargs)
+                except Unavailable as problem:
+                    server.set_aside(problem)
+                    problems[server] = server.problem or problem
+                    if not isinstance(problem, Busy):
+                        server.description = None  # What comes back may be another program.
+                untried.remove(server)
+        except asyncio.CancelledError:
+            if time.monotonic() < due:
                 raise
-            within = f"timeout ({seconds:g} s)" if terms.deadline is None else "the call's deadline"
+            within = f"timeout ({self._target.timeout:g} s)" if terms.deadline is None else "the call's deadline"
             raise TimeoutError(f"{server.address if server else 'the server'} gave no answer within {within}") from None
         finally:
-            self._calls.discard(task)
+            del self._alarm.tasks[task]
 
     async def describe(self) -> Description:
-        description = (await self._choose(list(self._servers), {})).description
+        description = (await self._wait_for_one(self._servers.copy(), {})).description
         assert description is not None
         return description
 
     async def close(self) -> None:
-        tasks = [task for task in (*self._calls, *(server.probe for server in self._servers)) if task is not None]
+        tasks = [task for task in (*self._alarm.tasks, *(server.probe for server in self._servers)) if task is not None]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        self._alarm.stop()
         for server in self._servers:
             server.link.close()
 
-    async def _choose(self, untried: list[_Server], problems: dict[_Server, Exception]) -> _Server:
+    def _choose(self, untried: list[_Server]) -> _Server | None:
         """The least busy. Probes try servers out, so no call waits for one that is down while another is up."""
+        chosen = None
         for server in untried:
             if (server.problem or not server.description) and time.monotonic() >= server.rests_until:
                 self._start_probe(server)
-        while not (known := [server for server in untried if server.description]):
+            if server.description and (chosen is None or server.rank() < chosen.rank()):
+                chosen = server
+        return chosen
+
+    async def _wait_for_one(self, untried: list[_Server], problems: dict[_Server, Exception]) -> _Server:
+        while not (chosen := self._choose(untried)):
             for server in untried:
                 # Asking again is quick, and finds a server as soon as it is back, unless it keeps silent.
                 if not isinstance(server.problem, TimeoutError):
@@ -119,8 +125,6 @@ class Balancer:
                 kind = Overloaded if any(isinstance(each, Busy) for each in problems.values()) else Error
                 causes = "; ".join(f"{server.address}: {problem}" for server, problem in problems.items())
                 raise kind(f"no server can run {self._target.model!r}: {causes}")
-        chosen = min(known, key=_Server.rank)
-        chosen.last_turn = next(self._turns)
         return chosen
 
     async def _call(self, server: _Server, terms: Terms, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -128,7 +132,7 @@ class Balancer:
         assert description is not None
         seconds = None if terms.deadline is None else terms.deadline - time.monotonic()
         request = request_for(description, args, kwargs, seconds, terms.priority)
-        server.calls += 1
+        server.calls, server.last_turn = server.calls + 1, next(self._turns)
         try:
             result = result_of(description, await server.link.infer(request, description, seconds))
         except (asyncio.CancelledError, TimeoutError) as error:

@@ -15,12 +15,12 @@ import httptools
 
 from dagserve.errors import Error
 from dagserve.serving.faults import Fault
-from dagserve.serving.http.reader import MAX_HEAD_BYTES
 from dagserve.serving.remote.link import Unavailable
 from dagserve.serving.remote.target import Address, Target
 from dagserve.serving.tensors import Buffer
 from dagserve_ext.http_exchange import SMALL_BODY, ending_aligned
 
+_MAX_HEAD_BYTES = 2**16
 _LONGEST_IDLE = 30.0  # Firewalls forget a quiet connection without telling either end.
 
 
@@ -47,10 +47,22 @@ class Connections:
         """Send one request. Cancelling ends its connection, which is how a server learns of it."""
         loop = asyncio.get_running_loop()
         self._drop_idle(before=loop.time() - _LONGEST_IDLE)
-        if self._idle:
-            with contextlib.suppress(_Unanswered):  # The server may have been closing it just then.
-                return await self._exchange_on(self._idle.popitem()[0], parts, loop)
-        return await self._exchange_on(await self._connect(loop), parts, loop)
+        kept = self._idle.popitem()[0] if self._idle else None
+        while True:
+            connection = kept or await self._connect(loop)
+            try:
+                reply = await connection.send(parts, loop)
+                break
+            except BaseException as error:
+                connection.abort()
+                if kept is None or not isinstance(error, _Unanswered):
+                    raise
+                kept = None  # The server may have been closing it just then.
+        if connection.is_reusable() and not self._is_closed:
+            self._idle[connection] = loop.time()
+        else:
+            connection.abort()
+        return reply
 
     def close(self) -> None:
         self._is_closed = True
@@ -73,20 +85,6 @@ class Connections:
         except OSError as cause:
             raise Unavailable(f"cannot connect: {str(cause) or type(cause).__name__}") from None
         return connection
-
-    async def _exchange_on(
-        self, connection: "_Connection", parts: Sequence[Buffer], loop: asyncio.AbstractEventLoop
-    ) -> Reply:
-        try:
-            reply = await connection.send(parts, loop)
-        except BaseException:
-            connection.abort()
-            raise
-        if connection.is_reusable() and not self._is_closed:
-            self._idle[connection] = loop.time()
-        else:
-            connection.abort()
-        return reply
 
 
 class _Connection(asyncio.BufferedProtocol):
@@ -155,8 +153,8 @@ class _Connection(asyncio.BufferedProtocol):
         self._head_bytes += nbytes
         try:
             self._parser.feed_data(self._scratch[:nbytes])
-            if self._head_bytes > MAX_HEAD_BYTES:
-                raise Fault(f"its headers are over {MAX_HEAD_BYTES} bytes")
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                raise Fault(f"its headers are over {_MAX_HEAD_BYTES} bytes")
         except (httptools.HttpParserError, httptools.HttpParserUpgrade, Fault) as cause:
             own = cause if isinstance(cause, Fault) else cause.__context__
             self._settle(own if isinstance(own, Error) else Fault(f"it is not HTTP/1.1 ({own or cause})"))

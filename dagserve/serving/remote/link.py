@@ -80,7 +80,7 @@ _KINDS: dict[int | str, type[Exception]] = {
     **dict.fromkeys((400, 413, 422, "INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"), InputError),
     **dict.fromkeys((429, "RESOURCE_EXHAUSTED"), Busy),
     **dict.fromkeys((404, "NOT_FOUND"), Absent),
-    **dict.fromkeys((408, 502, 503, "UNAVAILABLE"), Unavailable),
+    **dict.fromkeys((408, 502, 503, "UNAVAILABLE", "CANCELLED"), Unavailable),
     **dict.fromkeys((504, "DEADLINE_EXCEEDED"), TimeoutError),
     **dict.fromkeys((405, 501, "UNIMPLEMENTED"), Unsupported),
 }

@@ -8,7 +8,7 @@ from dagserve.backends.predictor import TensorSpec
 from dagserve.errors import InputError
 from dagserve.serving import forms
 from dagserve.serving.faults import Fault
-from dagserve.serving.formed_calls import by_name, lone_or_named, pack_call
+from dagserve.serving.formed_calls import by_name, lone_or_named
 from dagserve.serving.remote.link import Description, Payload
 from dagserve.serving.tensors import Tensor, as_tensor, datatype_of
 from dagserve_ext.signature import Binder
@@ -20,7 +20,7 @@ def request_for(
     parameters: dict[str, Any] = {} if seconds is None else {"timeout": max(math.ceil(seconds * 1e6), 1)}
     try:
         if forms.EXTENSION in description.extensions:
-            parameters[forms.FORM], tensors = pack_call(args, kwargs)
+            parameters[forms.FORM], tensors = forms.pack(args, kwargs)
             if priority:
                 parameters[forms.PRIORITY] = repr(priority)
         else:
@@ -47,7 +47,7 @@ def _tensor(name: str, spec: TensorSpec | None, value: Any) -> Tensor:
 def result_of(description: Description, reply: Payload) -> Any:
     if forms.EXTENSION not in description.extensions:
         return lone_or_named(reply.tensors)
-    values = forms.unpack(reply.parameters.get(forms.FORM), reply.tensors)
+    values, _ = forms.unpack(reply.parameters.get(forms.FORM), reply.tensors)
     if len(values) != 1:
         raise Fault(f"it has {len(values)} results")
     return values[0]
