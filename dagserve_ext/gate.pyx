@@ -91,6 +91,22 @@ cdef class Gate(Lender):
         usage.replica_time.extend([0] * (len(self.functions) - len(usage.replica_time)))
         self.usage = usage
 
+    def widen(self, Py_ssize_t count, function):
+        """Have at least `count` replicas, the new ones being `function`. Only one thread may do this."""
+        cdef Py_ssize_t before = len(self.functions)
+        if count <= before or self.on_return is not None:
+            return
+        self.functions += (function,) * (count - before)
+        self.spare.extend([0] * (count - before))
+        self.taken_at.extend([0] * (count - before))
+        self.report_to(self.usage)
+        self.width = self.width // before * count
+        self.replicas.capacity = count
+        for replica in range(before, count):
+            self.spare.data.as_longlongs[self.free] = replica
+            self.free += 1
+        self.call_servers(None, False)
+
     def retire(self, on_return):
         """Pass each replica to `on_return`, now or as soon as its call has returned."""
         free, self.free, self.on_return = self.free, 0, on_return

@@ -3,20 +3,17 @@
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 
 from dagserve.errors import ModelError
 from dagserve.models.live.candidate import Candidate
-from dagserve.models.live.versions import portable_loader
 from dagserve.models.loading import LoadedModel
 from dagserve.models.offers import Offer, Signature
 from dagserve.models.options import ModelOptions
 from dagserve.models.routes import Route, Routes
 from dagserve.runtime.batch import Batch
-from dagserve.runtime.devices import gpus_among
-from dagserve.runtime.executors import PortableReplica
 from dagserve.runtime.placement import Placement, Pool
 from dagserve.runtime.replicas import Replicas
 from dagserve.runtime.service import Service
@@ -26,6 +23,10 @@ from dagserve_ext.counters import Counters
 from dagserve_ext.routing import Router
 from dagserve_ext.rows import Layout
 from dagserve_ext.signature import Binder
+
+if TYPE_CHECKING:
+    from dagserve.models.elsewhere import Fit
+    from dagserve.runtime.workers.hosting import Hosted
 
 T = TypeVar("T")
 
@@ -41,19 +42,21 @@ class VersionBuilder:
     options: ModelOptions
     is_resident: bool = False
     """Whether versions leave their results on a GPU. The first decides, since pipelines are compiled for it."""
+    _first_number: int | None = None
 
     def build(self, candidate: Candidate, service: Service) -> None:
-        replicas = self.settings.replicas or len(self.options.device) or 1
-        service.details = loaded = self._run(functools.partial(candidate.load, replicas), candidate)
+        fit = functools.partial(_fit, self.name, self.settings.batch)
+        hosted, loaded = self._load(candidate, service, fit)
+        service.details = loaded
         try:
-            if runs_elsewhere(self.settings) and (loaded.on_device or gpus_among(self.options.device)):
-                raise ModelError(f"{self.name!r} has a GPU, so its pool must be one of threads")
-            batch, bind = self._fit(self.settings.batch, loaded) if self.settings.batch else (None, loaded.bind)
-            self._run(functools.partial(candidate.prove, loaded, bind, batch), candidate)
+            batch, bind = fit(loaded)
+            if hosted is None:
+                self._run(functools.partial(candidate.prove, loaded, bind, batch), candidate)
             if candidate.is_first:
                 self.is_resident = loaded.on_device and not self.settings.cache
+                self._first_number = candidate.number
             named = None if loaded.has_default else loaded.signature
-            routes = [self._route(service, candidate, loaded, named, self.settings, batch, bind)]
+            routes = [self._route(service, hosted, candidate, loaded, named, self.settings, batch, bind)]
         except BaseException:
             loaded.close()
             raise
@@ -62,14 +65,25 @@ class VersionBuilder:
                 # What changes the model's state must run once for each call.
                 settings = OpSettings() if other.predictor.keeps_state else self.settings
                 batch, bind = self._fit_other(settings.batch, other)
-                routes.append(self._route(service, candidate, other, name, settings, batch, bind))
+                routes.append(self._route(service, hosted, candidate, other, name, settings, batch, bind))
         runners = [runner for route in routes for runner in (route.runner, route.alone)]
         offer = Offer.of(loaded, [route.signature for route in routes])
         service.product = Router(self.name, runners, offer, Routes(routes, loaded.has_default).choose)
 
+    def _load(self, candidate: Candidate, service: Service, fit: "Fit") -> tuple["Hosted | None", LoadedModel]:
+        if not runs_elsewhere(self.settings):
+            replicas = self.settings.replicas or len(self.options.device) or 1
+            return None, self._run(functools.partial(candidate.load, replicas), candidate)
+        from dagserve.models.elsewhere import host_model
+
+        if candidate.number is None and candidate.live.pinned is None:
+            candidate.number = self._first_number
+        return host_model(service, self.name, self.settings, self.options, candidate, fit)
+
     def _route(
         self,
         service: Service,
+        hosted: "Hosted | None",
         candidate: Candidate,
         loaded: LoadedModel,
         named: str | None,
@@ -78,21 +92,22 @@ class VersionBuilder:
         bind: Binder,
     ) -> Route:
         """`named` is the signature, unless it is the one that the options lead to."""
-        callables: Sequence[Callable[..., Any]] = loaded.runners
-        if runs_elsewhere(self.settings):
-            load = portable_loader(self.options, candidate, named)
-            callables = [PortableReplica(load, each) for each in callables]
+
+        def start(replicas: Replicas) -> Runner:
+            if hosted is None:
+                gate: Runner = replicas.start_gate(service, self.name, self.placement)
+            else:
+                gate = hosted.start_runner(service, self.placement, replicas, signature=named)
+            runner = settings.finish(gate, self.counters, loaded.on_device)
+            return (runner.resident or runner) if self.is_resident else runner
+
         layout = None if batch is None else self._layout(loaded, batch)
-        replicas = Replicas(callables, close_all=loaded.close, prepare=bind, batch=batch, layout=layout)
-        runner = alone = self._start(service, replicas, settings, loaded.on_device)
+        close = loaded.close if hosted is None else None
+        runner = alone = start(Replicas(loaded.runners, close_all=close, prepare=bind, batch=batch, layout=layout))
         if batch is not None and loaded.takes_any_shape:
-            alone = self._start(service, Replicas(callables, prepare=loaded.bind), settings, loaded.on_device)
+            alone = start(Replicas(loaded.runners, prepare=loaded.bind))
         signature = Signature.of(loaded, 1 if candidate.number is None else candidate.number)
         return Route(signature, runner, alone, bind if loaded.takes_any_shape else None, is_own=named is None)
-
-    def _start(self, service: Service, replicas: Replicas, settings: OpSettings, on_device: bool) -> Runner:
-        runner = settings.finish(replicas.start_gate(service, self.name, self.placement), self.counters, on_device)
-        return (runner.resident or runner) if self.is_resident else runner
 
     def _run(self, action: Callable[[], T], candidate: Candidate) -> T:
         """A pool's threads are serving requests, so a later version takes one only if it may need the initializer."""
@@ -123,20 +138,23 @@ class VersionBuilder:
         has_rows = all(spec.shape is None or spec.shape[:1] == (None,) for spec in specs)
         return batch if has_rows else None, loaded.bind
 
-    def _fit(self, batch: Batch, loaded: LoadedModel) -> tuple[Batch, Binder]:
-        """Check the names in `batch`. A model that was saved for one batch size gets batches of that size."""
-        unknown = {*(batch.pad or ())} - {*loaded.inputs} | {*batch.shared} - {*loaded.inputs, *loaded.outputs}
-        if unknown:
-            raise ModelError(
-                f"the Batch of {self.name!r} names {sorted(map(str, unknown))}, but the model's inputs are "
-                f"{list(loaded.inputs)} and its outputs are {list(loaded.outputs)}"
-            )
-        shapes = {name: spec.shape for name, spec in loaded.inputs.items() if spec.shape and name not in batch.shared}
-        fixed = {shape[0] for shape in shapes.values()}
-        if len(fixed) != 1 or (size := fixed.pop()) is None:
-            return _within(batch, [rows for name, rows in loaded.max_rows.items() if name in shapes]), loaded.bind
-        free = {name: attrs.evolve(loaded.inputs[name], shape=(None, *shape[1:])) for name, shape in shapes.items()}
-        return attrs.evolve(batch, max_rows=size, sizes=(size,)), type(loaded.bind)({**loaded.inputs, **free})
+
+def _fit(model: str, batch: Batch | None, loaded: LoadedModel) -> tuple[Batch | None, Binder]:
+    """Check the names in `batch`. A model that was saved for one batch size gets batches of that size."""
+    if batch is None:
+        return None, loaded.bind
+    unknown = {*(batch.pad or ())} - {*loaded.inputs} | {*batch.shared} - {*loaded.inputs, *loaded.outputs}
+    if unknown:
+        raise ModelError(
+            f"the Batch of {model!r} names {sorted(map(str, unknown))}, but the model's inputs are "
+            f"{list(loaded.inputs)} and its outputs are {list(loaded.outputs)}"
+        )
+    shapes = {name: spec.shape for name, spec in loaded.inputs.items() if spec.shape and name not in batch.shared}
+    fixed = {shape[0] for shape in shapes.values()}
+    if len(fixed) != 1 or (size := fixed.pop()) is None:
+        return _within(batch, [rows for name, rows in loaded.max_rows.items() if name in shapes]), loaded.bind
+    free = {name: attrs.evolve(loaded.inputs[name], shape=(None, *shape[1:])) for name, shape in shapes.items()}
+    return attrs.evolve(batch, max_rows=size, sizes=(size,)), type(loaded.bind)({**loaded.inputs, **free})
 
 
 def _within(batch: Batch, limits: Sequence[int]) -> Batch:

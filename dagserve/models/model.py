@@ -13,6 +13,7 @@ from dagserve.errors import Closed, ModelError
 from dagserve.models.building import VersionBuilder, runs_elsewhere
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.reloading import Reloader
+from dagserve.models.live.stores import ObjectStore
 from dagserve.models.live.versions import Audience, Versions
 from dagserve.models.options import ModelOptions, Source
 from dagserve.runtime.batch import Batch
@@ -145,6 +146,9 @@ class Model(Step[..., Any]):
         with self._running() as reloader:  # A lease held through the change would keep `close` and exit from ending it.
             return contextlib.nullcontext(reloader)
 
+    def _declaration(self) -> dict[str, Any]:
+        return super()._declaration() | {"_audience": Audience()}
+
     def _check_call(self, positional: int, keywords: Sequence[str]) -> None:
         if self._door.stand_in:
             return
@@ -159,7 +163,10 @@ class Model(Step[..., Any]):
         if batch is not None and options.max_rows is None:
             options = attrs.evolve(options, max_rows=batch.limit)
         builder = VersionBuilder(self.name, self.settings, self._door.overall, placement, options)
-        versions = Versions(self.name, options, self.live_options, builder.build, self._audience)
+        # Workers read the source themselves, so it need not be on this machine unless its versions are to be listed.
+        is_unread = runs_elsewhere(self.settings) and self.live_options.serve_versions == 1
+        store = ObjectStore(options.source, options.label) if is_unread else None
+        versions = Versions(self.name, options, self.live_options, builder.build, self._audience, store)
         service.details = reloader = Reloader(versions)
         service.on_close(reloader.close)
         reloader.start()

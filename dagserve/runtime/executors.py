@@ -1,16 +1,10 @@
-"""Running ops on the user's own executors, whose workers may be threads or other processes."""
+"""Running ops on the user's own executors, other than those that are known to have other processes as workers."""
 
-import contextlib
 import functools
-import importlib
-import operator
-import os
-import sys
-import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
@@ -19,7 +13,8 @@ from dagserve.runtime.futures import settle
 from dagserve.runtime.service import in_background
 from dagserve_ext.invocation import Invocation
 
-_built_here: dict[bytes, "PortableReplica"] = {}  # In a worker process.
+if TYPE_CHECKING:
+    from dagserve.runtime.workers.hosting import Entry, Hosted
 
 
 @attrs.define(eq=False)
@@ -79,6 +74,7 @@ class _Job:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_rescued: bool = False
+    sent_by: "Hosted | None" = None  # Set once the executor has pickled it.
 
     def run_beside(self) -> None:
         future: Future[Any] = Future()
@@ -92,7 +88,10 @@ class _Job:
         if future.cancelled() and self.is_rescued:
             return self.run_beside()
         error = Closed("the op's executor cancelled the call") if future.cancelled() else future.exception()
-        self.call.resolve(future.result() if error is None else None, error)
+        value = future.result() if error is None else None
+        if error is None and self.sent_by is not None:
+            value, error = self.sent_by.outcome(value)
+        self.call.resolve(value, error)
 
     def __call__(self) -> Any:
         if not self.call.proceed():
@@ -102,62 +101,6 @@ class _Job:
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.call.proceed():  # Pickling is the last that this process sees of the call.
             raise TimeoutError("the call was dropped")
-        return _bind, (_by_name(self.function), self.args, self.kwargs)
-
-
-def _bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-    return functools.partial(function, *args, **kwargs)
-
-
-@attrs.frozen
-class _Decorated:
-    """Pickles as the function inside the step that took its name."""
-
-    module: str
-    name: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _undecorate, (self.module, self.name)
-
-
-def _undecorate(module: str, name: str) -> Any:
-    return operator.attrgetter(name)(importlib.import_module(module)).__wrapped__
-
-
-def _by_name(function: Any) -> Any:
-    with contextlib.suppress(AttributeError, KeyError):
-        if operator.attrgetter(function.__qualname__)(sys.modules[function.__module__]).__wrapped__ is function:
-            return _Decorated(function.__module__, function.__qualname__)
-    return function
-
-
-class PortableReplica:
-    """An instance that is built by the first call, in whichever process that runs."""
-
-    def __init__(self, factory: Callable[[], Any], instance: Any = None) -> None:
-        self._factory, self._instance = factory, instance
-        self._token = os.urandom(16)
-        self._lock = threading.Lock()  # A worker process may have several threads.
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._lock:
-            if self._instance is None:
-                self._instance = self._factory()
-            return self._instance(*args, **kwargs)
-
-    def close(self) -> None:
-        instance, self._instance = self._instance, None
-        if hasattr(instance, "close"):
-            instance.close()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _replica_here, (self._token, _by_name(self._factory))
-
-
-def _replica_here(token: bytes, factory: Callable[[], Any]) -> PortableReplica:
-    if token not in _built_here:
-        from multiprocessing.util import Finalize
-
-        replica = _built_here.setdefault(token, PortableReplica(factory))
-        Finalize(replica, replica.close, exitpriority=0)  # Worker processes skip `atexit`.
-    return _built_here[token]
+        entry = cast("Entry", self.function)
+        self.sent_by = entry.hosted
+        return functools.partial, (entry.order(self.args, self.kwargs),)

@@ -45,6 +45,10 @@ class Life(Door):
         self._opening: Future[Entrance] | None = None
         self._crew: Crew | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a step has not started."""
+        return Life, (self.share.name, self._workers, self._max_pending)
+
     def set_stand_in(self, step: Any) -> None:
         self.stand_in = step
         _stand_ins["change"] = object()

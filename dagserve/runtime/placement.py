@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import attrs
@@ -28,9 +28,19 @@ class Pool:
     )
     _share: Share = attrs.field(init=False, repr=False, factory=lambda: Share("pool"))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pool, (self.threads, self.initializer)
+
     def _build(self, service: Service) -> None:
         service.product = WorkerPool("pool", PoolKind.DEDICATED, self.threads, self.initializer)
         service.on_close(functools.partial(stop_pool, service.product))
+
+
+def pool_for_a_copy(pool: Pool | Executor | None) -> Pool | None:
+    """An executor stays in its process. A step that was sent to a worker runs there, on as many threads as it had."""
+    if isinstance(pool, ThreadPoolExecutor):
+        return Pool(pool._max_workers, pool._initializer and functools.partial(pool._initializer, *pool._initargs))
+    return None if isinstance(pool, Executor) else pool
 
 
 @attrs.frozen

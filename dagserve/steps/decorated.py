@@ -96,7 +96,3 @@ class Decorated(Step[P, R]):
         if kept is not None:  # It came with a copy of another instance.
             vars(instance)[key] = bound
         return vars(instance).setdefault(key, bound).step
-
-    def __reduce__(self) -> str:
-        """By name, like a function, so that a step can be sent to another process."""
-        return vars(self).get("__qualname__", self.name)  # type: ignore[no-any-return]

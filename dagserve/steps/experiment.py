@@ -72,6 +72,9 @@ class Experiment(Combinator[..., tuple[Any, Any]]):
     def replace(self, **changes: Any) -> Self:
         return type(self)(**{"variants": self.variants, "weights": self.weights, "name": self.name, **changes})
 
+    def _reduce_to_copy(self) -> tuple[Any, ...]:
+        return Experiment, (dict(self.variants), dict(self.weights), self.name)
+
     def variant_for(self, key: Any) -> Any:
         """The variant that `key` gets now."""
         return list(self.variants)[self._split.choose(key)]

@@ -11,8 +11,7 @@ import attrs
 from dagserve.runtime.batch import Batch, as_batch
 from dagserve.runtime.checks import check_count, non_negative_int, optional_positive_int
 from dagserve.runtime.devices import Devices, as_devices, gpus_among, spread, with_download
-from dagserve.runtime.executors import PortableReplica
-from dagserve.runtime.placement import Placement, Pool
+from dagserve.runtime.placement import Placement, Pool, pool_for_a_copy
 from dagserve.runtime.replicas import Replicas, build_instances, close_instance
 from dagserve.runtime.service import Service
 from dagserve.steps.decorated import Decorated, declared_length, name_of, without_partials
@@ -52,6 +51,10 @@ class OpSettings:
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.pool, Pool | Executor | None):
             raise TypeError(f"pool must be a ds.Pool or a concurrent.futures.Executor, not {self.pool!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments: dict[str, Any] = attrs.asdict(self, recurse=False) | {"pool": pool_for_a_copy(self.pool)}
+        return functools.partial(OpSettings, **arguments), ()
 
     def finish(self, runner: Runner, counters: Counters, on_device: bool = False) -> Runner:
         """Add the retries, the cache and the counting that go around any op."""
@@ -135,11 +138,31 @@ class Op(Decorated[P, R]):
     def _build(self, service: Service) -> None:
         settings = self.settings
         placement = Placement.start(service, self.name, settings.pool, _is_async(self._callee))
-        if settings.batch is None and settings.replicas is None and _class_in(self.function) is None and not self._gpus:
-            runner: Runner = FunctionRunner(self.name, self.function, placement.pool, placement.launcher)
+        if isinstance(settings.pool, Executor):
+            runner = self._on_executor(service, settings.pool, placement)
+        elif (
+            settings.batch is None and settings.replicas is None and _class_in(self.function) is None and not self._gpus
+        ):
+            runner = FunctionRunner(self.name, self.function, placement.pool, placement.launcher)
         else:
             runner = self._replicas(placement).start_gate(service, self.name, placement)
         service.product = settings.finish(runner, self._door.overall, on_device=bool(self._gpus))
+
+    def _on_executor(self, service: Service, executor: Executor, placement: Placement) -> Runner:
+        from dagserve.runtime.workers.hosting import Hosted
+
+        batch, is_class = self.settings.batch, _class_in(self.function) is not None
+        hosted = Hosted(
+            service,
+            executor,
+            self.name,
+            self.function,
+            is_class=is_class,
+            replicas=self.settings.replicas,
+            is_batched=batch is not None,
+        )
+        layout = None if batch is None else self._layout(batch)
+        return hosted.start_runner(service, placement, Replicas((), batch=batch, layout=layout))
 
     def _replicas(self, placement: Placement) -> Replicas:
         count, batch = self.settings.replicas or 1, self.settings.batch
@@ -148,8 +171,6 @@ class Op(Decorated[P, R]):
             instances = self._device_replicas(placement)
         elif _class_in(self.function) is None:
             return Replicas([self.function] * count, batch=batch, layout=layout)
-        elif isinstance(self.settings.pool, Executor):
-            instances = [PortableReplica(self.function) for _ in range(count)]
         else:
             instances = build_instances(self.name, self.function, count, placement)
         return Replicas(instances, functools.partial(close_instance, self.name, placement), batch=batch, layout=layout)
@@ -212,7 +233,8 @@ def op(
 
     name: for errors and `stats()`; by default the function's.
     batch: the most rows to fuse into one call, or a `Batch`.
-    replicas: how many calls it serves at once. A plain function has no limit, and a class or a batched op has one.
+    replicas: how many calls it serves at once. A plain function has no limit, and a class or a batched op has one,
+        or on other processes one in each.
     pool: a `Pool` or an `Executor` to run on.
     device: a GPU such as "cuda:0", or a list to spread the replicas over. Each replica gets a stream.
     retries: extra attempts after an error.

@@ -78,6 +78,9 @@ class Pipeline(Decorated[P, R]):
         self._traces[:] = [latest := _Trace(trace(self.name, self.function, self.place), bindings())]
         return latest
 
+    def _declaration(self) -> dict[str, Any]:
+        return super()._declaration() | {"_traces": []}
+
     def _build(self, service: Service) -> None:
         latest = self._trace(to_build=self._door.share.service is None)
         latest.was_built = True

@@ -1,5 +1,6 @@
 """What every step can do."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Self, TypeVar, cast, overload
@@ -164,6 +165,20 @@ class Step(Caller, Viewable, Generic[P, R]):
     def __copy__(self) -> Self:
         return self
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if a module has it, like a function. Otherwise as its declaration."""
+        from dagserve.runtime.workers.visitors import reduce_step
+
+        return reduce_step(self)
+
+    def _reduce_to_copy(self) -> tuple[Any, ...]:
+        """The copy is filled in after it exists, since a step's own function may refer to it."""
+        vars(self).setdefault("_identity", os.urandom(16))  # Steps that are declared alike stay apart.
+        return _hollow, (type(self), self.name, self._door), self._declaration(), None, None, _fill
+
+    def _declaration(self) -> dict[str, Any]:
+        return dict(vars(self))
+
     # How a step is started. Subclasses fill in `_build` and describe themselves with the rest.
 
     def _declare(self, workers: int | None = None, max_pending: int | None = None) -> None:
@@ -228,6 +243,17 @@ class Step(Caller, Viewable, Generic[P, R]):
                 yield part, self._door.ledger.get(part._door.overall) or Counters()
 
 
+def _hollow(cls: type[Step[..., Any]], name: str, door: Life) -> Step[..., Any]:
+    step = cls.__new__(cls)
+    vars(step)["name"] = name
+    step._connect(door)
+    return step
+
+
+def _fill(step: Step[..., Any], declaration: dict[str, Any]) -> None:
+    vars(step).update(declaration)
+
+
 @attrs.frozen(eq=False, slots=False, repr=False, init=False)
 class Options(Step[P, R]):
     """A view of `step` with per-call settings. Its life and its counters are that step's."""
@@ -245,6 +271,9 @@ class Options(Step[P, R]):
             check_number("priority", priority)
         vars(self).update(step=step.step if isinstance(step, Options) else step, name=step.name)
         self._connect(step._door, timeout, priority)
+
+    def _reduce_to_copy(self) -> tuple[Any, ...]:
+        return Options, (self.step, self._timeout, self._priority)
 
     def _open(self) -> Entrance:
         return self.step._open()

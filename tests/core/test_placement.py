@@ -361,7 +361,6 @@ def test_a_class_is_built_once_in_a_worker_process_and_closed_there():
 @in_own_process()
 def test_what_cannot_be_pickled_and_a_worker_that_dies_are_errors():
     with processes() as pool:
-        assert ds.op(lambda: 1, pool=pool).submit().exception(PATIENCE)
         assert outcomes([ds.op(same, pool=pool).submit(threading.Lock())]) == [TypeError]
         assert outcomes([ds.op(threading.Lock, pool=pool).submit()]) == [TypeError]
         assert isinstance(ds.op(os._exit, pool=pool).submit(1).exception(PATIENCE), RuntimeError)

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Any
 
 import attrs
 
@@ -20,7 +19,6 @@ from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.stores import Entry, Fetched, LocalStore, ObjectStore, Store, choose
 from dagserve.models.loading import LoadedModel
 from dagserve.models.options import ModelOptions, explained
-from dagserve.models.sealing import read_key
 from dagserve.runtime.service import Deadline, Lease, Service, Share, logger
 from dagserve_ext.versions import VersionedRunner
 
@@ -40,21 +38,6 @@ def _open_store(options: ModelOptions, live: LiveOptions, stopping: threading.Ev
     if not isinstance(options.source, Path):
         return ObjectStore(options.source, options.label)
     return LocalStore(options.source, _companions(options))
-
-
-def portable_loader(
-    options: ModelOptions, candidate: Candidate, signature: str | None = None
-) -> Callable[[], Callable[..., Any]]:
-    """A function that can be pickled, and loads the version of `candidate` in another process."""
-    if signature is not None:
-        options = attrs.evolve(options, signature=signature, inputs=None, outputs=None, warmup=None)
-    key = None if candidate.live.key is None else read_key(candidate.live.key)
-    live = attrs.evolve(candidate.live, version=candidate.number, key=key, on_reload=None)
-    return functools.partial(_load_runner, options, live)
-
-
-def _load_runner(options: ModelOptions, live: LiveOptions) -> Callable[..., Any]:
-    return best_candidate(options, live).load(1).runners[0]
 
 
 def best_candidate(options: ModelOptions, live: LiveOptions) -> Candidate:
@@ -102,10 +85,11 @@ class Versions:
         live: LiveOptions,
         build: Callable[[Candidate, Service], None],
         audience: Audience,
+        store: Store | None = None,
     ) -> None:
         self.name, self.live, self.audience = name, live, audience
         self.stopping = threading.Event()
-        self.store = _open_store(options, live, self.stopping)
+        self.store = store or _open_store(options, live, self.stopping)
         self._options, self._build = options, build
         self._history: collections.deque[Served] = collections.deque(maxlen=_HISTORY)
         self._leases: list[weakref.ref[Lease]] = []  # The runner and its requests hold them.

@@ -1,0 +1,91 @@
+"""A model that only an executor's workers load. One of them describes it to the process that fuses its calls."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, NoReturn, cast
+
+import attrs
+
+from dagserve.backends.predictor import Predictor
+from dagserve.errors import ModelError
+from dagserve.models.live.candidate import Candidate
+from dagserve.models.live.options import LiveOptions
+from dagserve.models.live.versions import best_candidate
+from dagserve.models.loading import LoadedModel
+from dagserve.models.options import ModelOptions, explained
+from dagserve.models.sealing import read_key
+from dagserve.runtime.batch import Batch
+from dagserve.runtime.devices import gpus_among
+from dagserve.runtime.service import Service
+from dagserve.runtime.workers.hosting import Hosted
+from dagserve.steps.op import OpSettings
+from dagserve_ext.signature import Binder
+
+Fit = Callable[[LoadedModel], tuple[Batch | None, Binder]]
+
+
+def host_model(
+    service: Service, name: str, settings: OpSettings, options: ModelOptions, candidate: Candidate, fit: Fit
+) -> tuple[Hosted, LoadedModel]:
+    """The model on its workers, and what it looks like. Like loading `candidate`, this tells its number."""
+    if gpus_among(options.device):
+        raise _has_gpu(name)
+    with explained(f"cannot load {candidate.label}"):
+        key = None if candidate.live.key is None else read_key(candidate.live.key)
+    live = attrs.evolve(candidate.live, key=key, on_reload=None)
+    load = functools.partial(_InWorker, name, options, live, candidate.all_signatures, fit)
+    pool, is_batched = cast(Executor, settings.pool), settings.batch is not None
+    hosted = Hosted(service, pool, name, load, is_class=True, replicas=settings.replicas, is_batched=is_batched)
+    hosted.build_with(candidate.number)
+    candidate.number, portrait = hosted.ask(describe=True)
+    hosted.build_with(candidate.number)  # Workers that load later take the same version.
+    return hosted, LoadedModel.of([portrait], contextlib.ExitStack())
+
+
+class _Portrait(Predictor):
+    """All that is read of a predictor, without its weights."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.inputs, self.outputs, self.metadata = dict(loaded.inputs), dict(loaded.outputs), dict(loaded.metadata)
+        self.others = {name: each if isinstance(each, str) else _Portrait(each) for name, each in loaded.others.items()}
+        for name in ("platform", "is_default", "keeps_state", "wiring"):
+            if hasattr(loaded.predictor, name):
+                setattr(self, name, getattr(loaded.predictor, name))
+
+    def predict(self, *inputs: Any) -> NoReturn:
+        raise ModelError("the model is loaded only in its workers")
+
+
+class _InWorker:
+    def __init__(
+        self, name: str, options: ModelOptions, live: LiveOptions, all_signatures: bool, fit: Fit, number: int | None
+    ) -> None:
+        candidate = best_candidate(options, live if number is None else attrs.evolve(live, version=number))
+        candidate.all_signatures = all_signatures
+        self._loaded = loaded = candidate.load(1)
+        self._number = candidate.number
+        try:
+            if loaded.on_device:
+                raise _has_gpu(name)
+            batch, bind = fit(loaded)
+            candidate.prove(loaded, bind, batch)
+        except BaseException:
+            loaded.close()
+            raise
+
+    def __call__(self, *arrays: Any, signature: str | None = None, describe: bool = False) -> Any:
+        if describe:
+            return self._number, _Portrait(self._loaded)
+        loaded = self._loaded if signature is None else self._loaded.named(signature)
+        if loaded is None:
+            raise ModelError(f"a worker could not load the signature {signature!r}")
+        return loaded.runners[0](*arrays)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+
+def _has_gpu(name: str) -> ModelError:
+    return ModelError(f"{name!r} has a GPU, so its pool must be one of threads; or put it in a pipeline on that pool")
