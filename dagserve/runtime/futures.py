@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from concurrent.futures._base import PENDING
 from typing import TypeVar
 
 from dagserve.errors import Error
+from dagserve_ext.condition import Condition
 from dagserve_ext.delivery import FutureRequest
 
 R = TypeVar("R")
@@ -17,7 +19,11 @@ class CallFuture(Future[R]):
     request: FutureRequest
 
     def __init__(self) -> None:
-        super().__init__()
+        # What `Future.__init__` sets, but for a lighter condition.
+        self._condition = Condition()  # type: ignore[assignment]
+        self._state, self._result, self._exception = PENDING, None, None
+        self._waiters = []
+        self._done_callbacks: list[Callable[[Future[R]], object]] = []
         self._process = os.getpid()
 
     def cancel(self) -> bool:

@@ -140,6 +140,18 @@ def test_a_wrong_argument_count_is_a_type_error(call):
             call(step, 1, 2)
 
 
+def test_a_future_has_all_that_the_base_class_sets():
+    assert vars(concurrent.futures.Future()).keys() <= vars(ds.op(increment).submit(1)).keys()
+
+
+def test_every_thread_that_waits_for_a_future_gets_its_result(hold):
+    future = hold.occupy(ds.op(lambda x: hold(x)), 7)
+    with pytest.raises(TimeoutError):
+        future.result(0.01)
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        assert hold.finish([threads.submit(future.result) for _ in range(8)]) == [7] * 8
+
+
 def test_submit_gives_a_real_future(hold):
     future = hold.occupy(ds.op(hold), 1)
     assert isinstance(future, concurrent.futures.Future)
