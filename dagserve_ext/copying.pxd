@@ -1,6 +1,7 @@
 cimport numpy as cnp
 
 
+cdef bint is_unshared(value, int depth) except -1
 cdef bint has_rows_like(column, cnp.ndarray model, Py_ssize_t rows)
 cdef cnp.ndarray empty_like(cnp.ndarray model, Py_ssize_t rows)
 cdef object stack_rows(list pieces, Py_ssize_t total, tuple fill)

@@ -1,9 +1,13 @@
 # cython: wraparound=True
 """Copying rows into and out of batches: `memcpy` for plain arrays, NumPy for the rest."""
 
+from weakref import getweakrefcount
+
 import numpy as np
 
 cimport numpy as cnp
+from cpython.dict cimport PyDict_Next
+from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.string cimport memcpy
 
@@ -17,6 +21,13 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, cnp.npy_intp *shape, cnp.dtype stolen, int fortran)
     bint PyDataType_REFCHK(cnp.dtype dtype)
 
+
+
+cdef extern from "Python.h":
+    Py_ssize_t Py_REFCNT(object value)
+    PyObject *PySequence_Fast_GET_ITEM(object sequence, Py_ssize_t index)
+
+cdef int DEEPEST_SEARCH = 8
 cdef size_t RELEASE_GIL_BYTES = 1 << 20
 
 
@@ -41,6 +52,34 @@ cdef bint has_rows_like(column, cnp.ndarray model, Py_ssize_t rows):
         if array.shape[axis] != model.shape[axis]:
             return False
     return array.descr is model.descr or array.descr == model.descr
+
+
+cdef bint is_unshared(value, int depth) except -1:
+    """Whether the one reference that the caller holds is the only way to the arrays in `value`.
+
+    An op that reuses a buffer keeps a reference to it, or gives a view of it. Any other result needs no copy.
+    """
+    cdef PyObject *item
+    cdef Py_ssize_t index = 0
+    if not (cnp.PyArray_Check(value) or isinstance(value, (tuple, list, dict, DeviceView))):
+        return True
+    if Py_REFCNT(value) != 1 or depth > DEEPEST_SEARCH:
+        return False
+    if type(value) is dict:
+        while PyDict_Next(value, &index, NULL, &item):
+            if not is_unshared(<object>item, depth + 1):
+                return False
+        return True
+    if type(value) is tuple or type(value) is list:
+        for index in range(len(value)):
+            if not is_unshared(<object>PySequence_Fast_GET_ITEM(value, index), depth + 1):
+                return False
+        return True
+    return (
+        _is_plain(value)
+        and cnp.PyArray_CHKFLAGS(<cnp.ndarray>value, cnp.NPY_ARRAY_OWNDATA | cnp.NPY_ARRAY_CARRAY)
+        and not getweakrefcount(value)
+    )
 
 
 cdef cnp.ndarray empty_like(cnp.ndarray model, Py_ssize_t rows):
@@ -102,6 +141,21 @@ cdef bint stack_into(batch, list pieces) except -1:
     return True
 
 
+cdef bint _copy_short_rows(cnp.ndarray target, Py_ssize_t at, part) except -1:
+    """The usual padding, of the second axis alone, leaves each row in one piece. False for any other."""
+    cdef cnp.ndarray source = <cnp.ndarray>part
+    cdef Py_ssize_t index
+    if not _is_plain(part) or not cnp.PyArray_SIZE(source) or source.descr is not target.descr or source.ndim != target.ndim:
+        return False
+    for index in range(2, source.ndim):
+        if source.shape[index] != target.shape[index]:
+            return False
+    cdef size_t row = cnp.PyArray_NBYTES(source) // source.shape[0]
+    for index in range(source.shape[0]):
+        memcpy(target.data + (at + index) * target.strides[0], source.data + index * row, row)
+    return True
+
+
 cdef object _stack_slowly(list pieces, Py_ssize_t total, tuple fill):
     parts = [column[start:start + count] for column, start, count in pieces]
     if any([len(part) != piece[2] for part, piece in zip(parts, pieces)]):
@@ -122,6 +176,7 @@ cdef object _stack_slowly(list pieces, Py_ssize_t total, tuple fill):
     batch = np.full((total, *map(max, zip(*[part.shape[1:] for part in parts]))), np.array(np.asarray(fill[0]).item(), parts[0].dtype))
     at = 0
     for part in parts:
-        batch[(slice(at, at + len(part)), *map(slice, part.shape[1:]))] = part
+        if not _copy_short_rows(batch, at, part):
+            batch[(slice(at, at + len(part)), *map(slice, part.shape[1:]))] = part
         at += len(part)
     return batch

@@ -10,6 +10,7 @@ cdef class Rows:
     cdef list key  # Calls fuse if their keys are equal.
     cdef object fingerprint  # The key's hash, if it is known.
     cdef Py_ssize_t count
+    cdef bint is_ours  # A result that nothing else can read or change.
 
 
 @cython.final

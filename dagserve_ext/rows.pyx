@@ -5,7 +5,7 @@ from dagserve_ext.errors import BatchError, InputError
 cimport cython
 cimport numpy as cnp
 
-from dagserve_ext.copying cimport copy_rows, empty_like, has_rows_like, stack_rows
+from dagserve_ext.copying cimport copy_rows, empty_like, has_rows_like, is_unshared, stack_rows
 from dagserve_ext.device_views cimport DeviceView
 from dagserve_ext.nests cimport own_copy, read_only, rebuild
 from dagserve_ext.pieces cimport Pieces, can_go_to_device
@@ -152,6 +152,7 @@ cdef class Layout:
     cdef Rows read_result(self, result, Py_ssize_t expected):
         cdef Rows rows = _new_rows()
         cdef Py_ssize_t index
+        rows.is_ours = self.is_engine or is_unshared(result, 0)
         rows.template = self._read(rows, result, None, self.result_label, NO_FILL, False, 0)
         rows.count = expected
         if not rows.columns:
@@ -248,7 +249,7 @@ cdef class Layout:
     cdef Rows cut(self, Rows result, Py_ssize_t start, Py_ssize_t count):
         """One call's part of a batch's result, in memory of its own."""
         cdef Rows part
-        if self.is_engine and count == result.count:
+        if result.is_ours and count == result.count:
             return result
         part = Rows.__new__(Rows)
         part.template, part.labels, part.count = result.template, result.labels, count

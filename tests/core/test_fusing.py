@@ -6,6 +6,7 @@ import decimal
 import functools
 import itertools
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -158,6 +159,30 @@ def test_results_own_their_memory_though_the_op_reuses_a_buffer(calls):
     buffer[:] = 99
     assert_same(answers, [-call for call in calls])
     assert all(answer.flags.owndata and answer.flags.writeable for answer in answers)
+
+
+HANDED_OVER = {
+    "bare": (lambda array: array, lambda result: result),
+    "in a dict": (lambda array: {"y": array}, lambda result: result["y"]),
+    "in a list in a tuple": (lambda array: ([array],), lambda result: result[0][0]),
+}
+
+
+@pytest.mark.parametrize("nest", HANDED_OVER)
+@pytest.mark.parametrize("keep", ["nothing", "the array", "a view", "the result", "a weak reference"])
+def test_a_lone_result_is_copied_only_if_the_op_can_still_reach_it(nest, keep, call):
+    (wrap, unwrap), kept, addresses = HANDED_OVER[nest], [], []
+
+    def compute(x):
+        result = wrap(array := x + 1)
+        addresses.append(array.ctypes.data)
+        ways = {"the array": array, "a view": array[:], "the result": result, "a weak reference": weakref.ref(array)}
+        kept.append(ways.get(keep))
+        return result
+
+    answer = unwrap(call(ds.op(compute, batch=4), rows(1)))
+    assert_same(answer, rows(2))
+    assert (answer.ctypes.data == addresses[0]) == (keep == "nothing")
 
 
 def test_arrays_in_a_list_result_own_their_memory():
