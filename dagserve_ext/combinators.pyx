@@ -50,6 +50,7 @@ cdef class EachCall(Call):
                     return 0
                 self.started += 1
                 runner.start(self, index, (item, *shared), kwargs, here)
+            here.time = now()  # Or the next op would pass for a slow one.
         self.finished_before = self.finished
         if self.started < len(results):
             self.ready(here)

@@ -4,6 +4,11 @@ Unlike `heapq` it removes any entry at once, so cancelled work leaves nothing be
 """
 
 cimport cython
+from cpython.object cimport PyObject
+
+
+cdef extern from "Python.h":
+    PyObject **PySequence_Fast_ITEMS(object sequence)
 
 
 cdef inline bint _precedes(Entry a, Entry b) noexcept:
@@ -42,12 +47,13 @@ cdef class Heap:
         cdef Entry last = <Entry>self.entries.pop()
         self.size -= 1
         if last is not entry:
+            self.entries[entry.position] = last
             self._sift(last, entry.position)
         entry.heap = None
 
     cdef int _sift(self, Entry entry, Py_ssize_t position) except -1:
-        """Put `entry` in the hole at `position`, or as far above or below it as it belongs."""
-        cdef list entries = self.entries
+        """Move `entry` from `position` to as far above or below as it belongs. No reference count changes."""
+        cdef PyObject **entries = PySequence_Fast_ITEMS(self.entries)
         cdef Py_ssize_t other
         while position and _precedes(entry, <Entry>entries[(position - 1) >> 1]):
             other = (position - 1) >> 1
@@ -63,5 +69,5 @@ cdef class Heap:
             entries[position] = entries[other]
             (<Entry>entries[position]).position = position
             position = other
-        entries[position] = entry
+        entries[position] = <PyObject *>entry
         entry.position = position

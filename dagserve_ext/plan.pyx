@@ -56,6 +56,12 @@ cdef class Node:
         self.successors = []
 
 
+cdef inline void _catch_up(Driver here, Py_ssize_t scheduled) noexcept:
+    """Or the time that many nodes took to schedule would count as the next op's, and have it pass for a slow one."""
+    if scheduled > 8 and here is not None:
+        here.time = now()
+
+
 cdef int *_allocate(Py_ssize_t count) except NULL:
     cdef int *block = <int *>PyMem_Malloc(count * sizeof(int))
     if block == NULL:
@@ -124,6 +130,7 @@ cdef class PlanRunner(Runner):
             return call.end(values[self.output], None, here)
         for node in self.sources:
             call.schedule_node(<Node>node, here)
+        _catch_up(here, len(self.sources))
 
 
 def _is_function(Node node):
@@ -185,6 +192,7 @@ cdef class PlanCall(Call):
                 kept = successor
             else:
                 self.schedule_node(successor, here)
+        _catch_up(here, len(node.successors))
         return kept
 
     cdef int child_ended(self, Py_ssize_t slot, value, error, Driver here) except -1:
