@@ -99,6 +99,13 @@ def test_a_step_that_was_declared_again_is_the_one_tuned(simulated):
     step.close()
 
 
+def test_a_remote_step_is_called_as_declared_but_without_its_cache(brief):
+    with ds.serve({"double": (served := ds.op(double))}, port=0) as server:
+        remote = ds.Remote(server.url, "double", batch=4, cache=8)
+        tuning = ds.tune(chain(remote), ROWS[:1], callers=1, progress=False)
+    assert tuning.settings == {} and served.stats()["double"].calls > 3
+
+
 def test_trials_see_the_callers_context(brief):
     factor = contextvars.ContextVar("factor")
     factor.set(2)

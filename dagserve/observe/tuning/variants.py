@@ -76,6 +76,8 @@ def _fewest_replicas(settings: Mapping[str, Any]) -> int:
 
 
 def _values(step: AnyStep, argument: str, asked: Sequence[Any] | None) -> Sequence[Any]:
+    if not isinstance(step, Op | Model):
+        return ()
     settings, is_model = declared(step), isinstance(step, Model)
     is_class = isinstance(step, Op) and _class_in(step.function) is not None
     if argument == "batch" and (is_model or "batch" in settings):
@@ -141,9 +143,7 @@ class Variants:
     def _copy(self, step: AnyStep, settings: Settings, copies: dict[AnyStep, AnyStep]) -> AnyStep:
         if step in copies:
             return copies[step]
-        if isinstance(step, Op | Model):
-            copy = self._leaf(step, settings.get(self._names.get(step, ""), {}))
-        elif isinstance(step, Options):
+        if isinstance(step, Options):
             copy = Options(self._copy(step.step, settings, copies), step._timeout, step._priority)
         elif isinstance(step, Experiment):
             arms = {label: self._copy(part, settings, copies) for label, part in step.variants.items()}
@@ -155,7 +155,7 @@ class Variants:
             nodes = tuple(attrs.evolve(node, step=parts.get(node.step, node.step)) for node in graph.nodes)
             copy = _Rewired(step, attrs.evolve(graph, nodes=nodes))
         else:
-            copy = step.replace()
+            copy = self._leaf(step, settings.get(self._names.get(step, ""), {}))
         return copies.setdefault(step, copy)
 
     def _leaf(self, step: AnyStep, changes: dict[str, Any]) -> AnyStep:
