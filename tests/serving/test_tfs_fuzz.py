@@ -164,5 +164,5 @@ def test_grpc(gateway, seed=0):
                     reply = work.encode(*(each.wait(lambda cancel: None) for each in work.inferences))
                 finally:
                     work.release()
-            reply.SerializeToString()
+            assert isinstance(reply, bytes) or reply.SerializeToString()
     assert answered == set(methods)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import dagserve as ds
+from tests.models.builders import DENSE_ANSWER, ROWS, dense_saved_model
 from tests.serving.support import fetch
 from tests.serving.tfs_support import (
     CLASSIFY,
@@ -100,6 +101,14 @@ def test_signatures_versions_and_labels(serve, half_plus):
         assert "version 8" in refusal(server, f"a%2Fm/versions/8{verb}", 404, **body)
         assert "label 'new'" in refusal(server, f"a%2Fm/labels/new{verb}", 400, **body)
     assert "'both'" in refusal(server, "a%2Fm:predict", signature_name="neither", inputs=[[1]])
+
+
+@pytest.mark.parametrize("batch", [None, 4])
+def test_what_tensorflow_refuses_is_the_requests_fault(serve, tmp_path, batch):
+    server = serve({"m": ds.Model(dense_saved_model(tmp_path), batch=batch)})
+    for inputs in ([[1, 2, 3]], [1, 2, 3, 4], 1, [[]], {"x": ROWS.tolist(), "other": 1}, {}):
+        assert refusal(server, "m:predict", inputs=inputs)
+    assert call(server, "m:predict", instances=ROWS.tolist()) == {"predictions": DENSE_ANSWER.tolist()}
 
 
 def test_one_path_follows_a_new_version(serve, half_plus, tmp_path):

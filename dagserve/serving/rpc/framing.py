@@ -49,10 +49,12 @@ def _split(data: bytes, number: int) -> tuple[bytes, list[Buffer]]:
 
 def serialize_with(message: Message, number: int, items: Iterable[Buffer]) -> bytes:
     """The message with `items` as its repeated bytes field `number`."""
-    tag = _varint(number << 3 | 2)
-    return b"".join(
-        [message.SerializeToString(), *(part for item in items for part in (tag, _varint(len(item)), item))]
-    )
+    return b"".join([message.SerializeToString(), *(part for item in items for part in as_field(number, item))])
+
+
+def as_field(number: int, *parts: Buffer) -> list[Buffer]:
+    """The parts of a bytes or message field, which need not be joined until the outermost message is."""
+    return [_varint(number << 3 | 2) + _varint(sum(map(len, parts))), *parts]
 
 
 def _varint(value: int) -> bytes:

@@ -1,10 +1,14 @@
 """The fields of TensorFlow Serving's messages that are read or written here.
 
-A message that is only passed on, or is already serialised, is declared as `bytes`, which is the same on the wire.
+A message that is only passed on is declared as `bytes`, which is the same on the wire.
 """
 
 from dagserve.serving.rpc.schema import Schema
 from dagserve.serving.tfs.data_types import BY_NUMBER, UNKNOWN
+
+# The numbers of fields that are handled without protobuf: Predict's tensors, and the entries of any map.
+INPUTS, OUTPUTS = 2, 1
+MAP_KEY, MAP_VALUE = 1, 2
 
 core = Schema(
     "tensorflow",
@@ -29,7 +33,7 @@ api = Schema(
         "ModelSpec": """1 name string, 2 version google.protobuf.Int64Value in choice,
             4 version_label string in choice, 3 signature_name string""",
         "PredictRequest": "1 model_spec ModelSpec, 2 inputs {string: TensorProto}, 3 output_filter [string]",
-        "PredictResponse": "1 outputs {string: bytes}, 2 model_spec ModelSpec",
+        "PredictResponse": "2 model_spec ModelSpec",
         "Input": "1 example_list ExampleList in kind, 2 example_list_with_context ExampleList in kind",
         "ExampleList": "1 examples [bytes], 2 context [bytes]",  # A message may come in pieces, which merge.
         "ExamplesRequest": "1 model_spec ModelSpec, 2 input Input",  # For Classify and Regress alike.

@@ -6,9 +6,8 @@ from dagserve.backends.wire import read_fields
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import Limits
 from dagserve.serving.rpc.schema import Message
-from dagserve.serving.tfs.messages import TENSOR_FIELDS, api
+from dagserve.serving.tfs.messages import INPUTS, MAP_VALUE, TENSOR_FIELDS, api
 
-_INPUTS = _MAP_VALUE = (2,)
 _PLAIN = {
     TENSOR_FIELDS[name]
     for name in ("tensor_content", "string_val", "float_val", "double_val", "scomplex_val", "dcomplex_val")
@@ -37,7 +36,7 @@ def _plain_size(data: bytes) -> int:
             if number in numbers and isinstance(value, range) and value.stop <= span.stop:
                 yield value
 
-    tensors = (tensor for entry in inside(range(len(data)), _INPUTS) for tensor in inside(entry, _MAP_VALUE))
+    tensors = (tensor for entry in inside(range(len(data)), [INPUTS]) for tensor in inside(entry, [MAP_VALUE]))
     try:
         return sum(len(values) for tensor in tensors for values in inside(tensor, _PLAIN))
     except (ValueError, IndexError):

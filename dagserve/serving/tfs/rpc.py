@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import NoReturn
 
-from google.protobuf import json_format
+from google.protobuf import json_format  # type: ignore[import-untyped]
 
 from dagserve.serving.endpoint import Answer, Endpoint, Inference
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.gateway import Gateway
+from dagserve.serving.rpc.framing import as_field
 from dagserve.serving.rpc.methods import Method, Work
 from dagserve.serving.rpc.schema import Message
 from dagserve.serving.tensors import Tensor
 from dagserve.serving.tfs.examples import CLASSIFY, REGRESS, classes_of, inference_of, merge, regressions_of
 from dagserve.serving.tfs.expansion import Expansion
-from dagserve.serving.tfs.messages import api
+from dagserve.serving.tfs.messages import MAP_KEY, MAP_VALUE, OUTPUTS, api
 from dagserve.serving.tfs.model_spec import ModelSpec
 from dagserve.serving.tfs.parsing import parse
 from dagserve.serving.tfs.tensor_protos import read_tensor, write_tensor
@@ -27,11 +28,12 @@ def _predict(gateway: Gateway, request: Message, expansion: Expansion) -> Work:
     endpoint = spec.endpoint(request.model_spec.signature_name, Status.FAILED_PRECONDITION)
     inputs = {name: read_tensor(name, proto, expansion) for name, proto in request.inputs.items()}
 
-    def encode(answer: Answer) -> Message:
-        response = api.PredictResponse(model_spec=_answered_by(spec, endpoint, answer))
+    def encode(answer: Answer) -> bytes:
+        parts = [api.PredictResponse(model_spec=_answered_by(spec, endpoint, answer)).SerializeToString()]
         for name, tensor in answer.outputs.items():
-            response.outputs[name] = write_tensor(name, tensor)
-        return response
+            entry = as_field(MAP_KEY, name.encode()) + as_field(MAP_VALUE, *write_tensor(name, tensor))
+            parts += as_field(OUTPUTS, *entry)
+        return b"".join(parts)  # The only copy of a tensor of floats.
 
     return Work([Inference(endpoint, inputs, list(request.output_filter), checks_shapes=False)], encode)
 

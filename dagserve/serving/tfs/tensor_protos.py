@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dagserve.serving.faults import Fault, Status
-from dagserve.serving.rpc.framing import serialize_with
+from dagserve.serving.rpc.framing import as_field
 from dagserve.serving.rpc.schema import Message
-from dagserve.serving.tensors import STRINGS, Tensor, count_elements, from_bytes, to_bytes
+from dagserve.serving.tensors import STRINGS, Buffer, Tensor, count_elements, from_bytes, to_bytes
 from dagserve.serving.tfs.data_types import BY_DTYPE_NAME, BY_NUMBER, DataType
 from dagserve.serving.tfs.expansion import Expansion
 from dagserve.serving.tfs.messages import TENSOR_FIELDS, core
@@ -79,15 +79,15 @@ def _split_strings(name: str, content: bytes, count: int) -> Tensor:
     last_bytes = np.flatnonzero(np.frombuffer(content, np.uint8)[: count * _LONGEST_LENGTH] < 0x80)[:count]
     if count and len(last_bytes) == count and np.diff(last_bytes, prepend=-1).max() <= _LONGEST_LENGTH:
         start = int(last_bytes[-1]) + 1
-        lengths = core.Int64List.FromString(serialize_with(core.Int64List(), 1, [content[:start]])).value
+        lengths = core.Int64List.FromString(b"".join(as_field(1, content[:start]))).value
         if start + sum(lengths) == len(content):
             spans = itertools.pairwise(itertools.accumulate(lengths, initial=start))
             return np.fromiter((content[begin:end] for begin, end in spans), STRINGS, count)
     raise Fault(f"the tensor_content of {name!r} does not hold {count} lengths and then as many strings")
 
 
-def write_tensor(name: str, tensor: Tensor) -> bytes:
-    """A serialised TensorProto with its values in their typed field, where clients look for them."""
+def write_tensor(name: str, tensor: Tensor) -> list[Buffer]:
+    """The parts of a serialised TensorProto with its values in their typed field, where clients look for them."""
     data_type = BY_DTYPE_NAME.get(tensor.dtype.name)
     if data_type is None:
         raise Fault(f"{name!r} is {tensor.dtype.name}, which this protocol cannot carry", Status.UNIMPLEMENTED)
@@ -95,8 +95,8 @@ def write_tensor(name: str, tensor: Tensor) -> bytes:
     values = tensor.ravel()
     if data_type.field == "string_val":
         proto.string_val.extend([each.encode() if isinstance(each, str) else each for each in values])
-        return bytes(proto.SerializeToString())
+        return [proto.SerializeToString()]
     if data_type.field == "half_val":
         values = values.view(np.uint16)
     packed = to_bytes(values) if values.dtype.kind in "fc" else pack_varints(values.astype(np.uint64))
-    return serialize_with(proto, TENSOR_FIELDS[data_type.field], [packed] if values.size else [])
+    return [proto.SerializeToString(), *as_field(TENSOR_FIELDS[data_type.field], packed)]
