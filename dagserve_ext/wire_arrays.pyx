@@ -22,16 +22,26 @@ cdef object _FLOAT64 = np.dtype(np.float64), _INT64 = np.dtype(np.int64), _UINT6
 def from_json(str name, nested, dtype):
     """An array of parsed JSON: one value, or nested lists of equal lengths. A dtype of None is found from the values.
 
-    A string stays a `str`, and `{"b64": ...}` becomes `bytes`. No value is changed, but for the rounding of floats.
+    Lists may have come as arrays already. A string stays a `str`, and `{"b64": ...}` becomes `bytes`.
+    No value is changed, but for the rounding of floats.
     """
     cdef list shape = []
     cdef list values
+    if type(nested) is list and nested and cnp.PyArray_CheckExact(nested[0]):
+        nested = _stacked(nested)
+    if cnp.PyArray_CheckExact(nested):
+        array = nested if dtype is None else _cast(nested, dtype)
+        if array is not None:
+            return array
+        nested = nested.tolist()  # The way below finds the value at fault.
     first = nested
     while type(first) is list:
         if len(shape) == MAX_RANK:
             raise InputError(f"input {name!r} is nested more than {MAX_RANK} deep")
         shape.append(len(<list>first))
         first = (<list>first)[0] if first else None
+        if cnp.PyArray_CheckExact(first):
+            first = first.tolist()
     if len(shape) == 1:
         values = nested
     else:
@@ -41,7 +51,39 @@ def from_json(str name, nested, dtype):
     return array if len(shape) == 1 else array.reshape(shape)
 
 
+cdef object _stacked(list rows):
+    if all([cnp.PyArray_CheckExact(row) and row.shape == rows[0].shape for row in rows]) and rows[0].ndim < MAX_RANK:
+        return np.array(rows)
+    return rows
+
+
+cdef object _cast(cnp.ndarray wide, cnp.dtype dtype):
+    """From float64 or int64. None if that would change a value."""
+    cdef cnp.ndarray floats
+    cdef Py_ssize_t index
+    cdef bint overflows = False
+    if wide.descr is dtype:
+        return wide
+    if dtype.type_num == cnp.NPY_FLOAT32 and wide.descr is _FLOAT64:
+        floats = cnp.PyArray_EMPTY(wide.ndim, wide.shape, cnp.NPY_FLOAT32, 0)
+        for index in range(cnp.PyArray_SIZE(wide)):
+            (<float*>floats.data)[index] = <float>(<double*>wide.data)[index]
+            overflows |= isinf((<float*>floats.data)[index]) and not isinf((<double*>wide.data)[index])
+        return None if overflows else floats
+    if dtype.kind == b"O" or (dtype.kind in b"biu" and wide.descr is _FLOAT64):
+        return None
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(dtype)
+    return None if _changed(wide, narrow).any() else narrow
+
+
+cdef object _changed(wide, narrow):
+    return narrow != wide if narrow.dtype.kind in "biu" else np.isfinite(narrow) != np.isfinite(wide)
+
+
 cdef int _flatten(str name, nested, list shape, Py_ssize_t axis, list values) except -1:
+    if cnp.PyArray_CheckExact(nested):
+        nested = nested.tolist()
     if axis == len(shape):
         values.append(nested)
     elif type(nested) is not list or len(<list>nested) != shape[axis]:
@@ -92,7 +134,7 @@ cdef object _from_values(str name, list values, cnp.dtype dtype):
         return wide
     with np.errstate(all="ignore"):
         narrow = wide.astype(dtype)
-    changed = np.isfinite(narrow) != np.isfinite(wide) if wide.dtype is _FLOAT64 else narrow != wide
+    changed = _changed(wide, narrow)
     if changed.any():
         raise _misfit(name, values[changed.argmax()], dtype)
     return narrow
@@ -146,7 +188,7 @@ cdef object _ragged(str name):
 
 
 cdef object _misfit(str name, value, dtype):
-    if type(value) is list:
+    if type(value) is list or cnp.PyArray_CheckExact(value):
         return _ragged(name)
     came = "null" if value is None else "an object" if type(value) is dict else repr(value)[:50]
     return InputError(f"input {name!r} holds {'strings' if dtype is None else dtype.name}, but has {came}")

@@ -37,7 +37,7 @@ def serve(
     Each port speaks the Open Inference Protocol and TensorFlow Serving's, and a port of 0 picks a free one. With a
     `token`, requests need the header `Authorization: Bearer <token>`. See `Limits` for the other arguments.
     """
-    _require("jiter", "orjson", "prometheus_client", "httptools", "uvloop")
+    _require("orjson", "prometheus_client", "httptools", "uvloop")
     if grpc_port is not None:
         _require("grpc", "google.protobuf")
     from dagserve.serving.gateway import Gateway
@@ -49,7 +49,7 @@ def serve(
 
 def asgi(steps: "Steps", *, token: str | None = None, **limits: Unpack[LimitArguments]) -> "Application":
     """Start `{name: step}`, and give the HTTP side of `serve` as an application to run or to mount."""
-    _require("jiter", "orjson", "prometheus_client")
+    _require("orjson", "prometheus_client")
     from dagserve.serving.gateway import Gateway
     from dagserve.serving.http.asgi import Application
 

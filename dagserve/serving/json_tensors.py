@@ -1,30 +1,27 @@
 """JSON as the protocols use it: with tensors, and with bare NaN and Infinity."""
 
-import codecs
 from typing import Any
 
-import jiter
 import numpy as np
 import orjson
 
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import Limits
 from dagserve.serving.tensors import STRINGS, Buffer, Tensor
+from dagserve_ext.json_reader import read_json
 
 _SPELLINGS = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
 
 
-def parse_object(text: Buffer, limits: Limits) -> dict[str, Any]:
-    """The parser refuses nesting past 200 levels."""
+def parse_object(text: Buffer, limits: Limits, tensor_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Values under `tensor_keys` are fit only for `from_json`."""
     if len(text) > limits.max_json_bytes:
         raise Fault(
             f"the JSON is over max_json_bytes, which is {limits.max_json_bytes}; send the tensors as binary",
             Status.TOO_LARGE,
         )
     try:
-        content = jiter.from_json(
-            bytes(text).removeprefix(codecs.BOM_UTF8), cache_mode="keys", catch_duplicate_keys=True
-        )
+        content = read_json(text, tensor_keys)
     except ValueError as cause:
         raise Fault(f"the body is not JSON in UTF-8: {cause}") from None
     if type(content) is not dict:

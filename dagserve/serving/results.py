@@ -52,6 +52,8 @@ def _of_last_node(graph: GraphSpec) -> dict[str, TensorSpec | None]:
 
 def tensors_of(result: Any, lone_name: str = LONE_OUTPUT) -> dict[str, Tensor]:
     """Dicts and records give their keys, a tuple `output_0` and so on, and nested names are joined by dots."""
+    if type(result) is np.ndarray:
+        return {lone_name: as_tensor(lone_name, result)}
     tensors: dict[str, Tensor] = {}
     for name, value in _leaves(result, None):
         name = lone_name if name is None else name

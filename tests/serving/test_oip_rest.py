@@ -128,8 +128,8 @@ def tensor(**changes):
 
 MISTAKES = [
     (b"", 400, "not JSON"),
-    (b'{"inputs": [], "inputs": []}', 400, "duplicate key"),
-    (b"[" * 100_000, 400, "recursion limit"),
+    (b'{"inputs": [], "inputs": []}', 400, "'inputs' comes twice"),
+    (b"[" * 100_000, 400, "passes 200 levels"),
     ("{}".encode("utf-16"), 400, "UTF-8"),
     ([], 400, "must be a JSON object"),
     ({}, 400, "'inputs' must be a list"),

@@ -176,7 +176,7 @@ ds.serve({"never closed": abs}, port=server.port)
 def test_a_missing_extra_is_named():
     source = """
 import sys, dagserve as ds
-sys.modules.update(dict.fromkeys(["httptools", "jiter", "orjson", "grpc", "uvloop", "prometheus_client"]))
+sys.modules.update(dict.fromkeys(["httptools", "orjson", "grpc", "uvloop", "prometheus_client"]))
 for start in ds.serve, ds.asgi:
     try:
         start(abs)

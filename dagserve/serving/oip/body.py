@@ -18,11 +18,11 @@ _NO_PARAMETERS: Mapping[str, Any] = {}
 
 def split_body(body: Buffer, header_length: bytes | None, limits: Limits) -> tuple[dict[str, Any], Buffer]:
     if header_length is None:
-        return parse_object(body, limits), b""
+        return parse_object(body, limits, ("data",)), b""
     if not header_length.isdigit() or len(header_length) > 19 or int(header_length) > len(body):
         raise Fault(f"Inference-Header-Content-Length must be a number from 0 to the body's {len(body)} bytes")
     whole, length = memoryview(body), int(header_length)
-    return parse_object(whole[:length], limits), whole[length:]
+    return parse_object(whole[:length], limits, ("data",)), whole[length:]
 
 
 def join_body(content: dict[str, Any], blobs: list[Buffer]) -> tuple[list[Buffer], list[tuple[bytes, bytes]]]:

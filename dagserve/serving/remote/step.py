@@ -93,7 +93,7 @@ class Remote(Step[..., Any]):
 
     def _build(self, service: Service) -> None:
         uses_grpc = any(address.is_grpc for address in self.target.urls)
-        for module in ("jiter", "orjson", "httptools", "uvloop", *(("grpc", "google.protobuf") if uses_grpc else ())):
+        for module in ("orjson", "httptools", "uvloop", *(("grpc", "google.protobuf") if uses_grpc else ())):
             import_extra(module, "serve")
         from dagserve.serving.remote import launcher
         from dagserve.serving.remote.balancer import Balancer

@@ -38,6 +38,8 @@ def _lone_input(endpoint: Endpoint) -> str:
 
 
 def _columns_of(instances: Any) -> Any:
+    if type(instances) is np.ndarray:
+        return instances
     if type(instances) is not list or not instances:
         raise Fault("'instances' must be a list that is not empty")
     first = instances[0]

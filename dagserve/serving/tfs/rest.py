@@ -68,7 +68,7 @@ async def _evaluate(method: str, spec: ModelSpec, request: Request) -> Response:
 
 
 def _open(spec: ModelSpec, request: Request) -> tuple[dict[str, Any], Endpoint]:
-    content = parse_object(request.body, spec.gateway.limits)
+    content = parse_object(request.body, spec.gateway.limits, ("instances", "inputs"))
     signature = content.get("signature_name", "")
     if type(signature) is not str:
         raise Fault("'signature_name' must be a string")
