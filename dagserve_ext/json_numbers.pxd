@@ -49,7 +49,7 @@ cdef inline double tenths(uint64_t digits, int places, const uint64_t* powers_of
 cdef inline const char* read_number(const char* at, const char* end, Number* number, const uint64_t* powers_of_five) noexcept:
     """Where the number ends, or NULL if there is none. `powers_of_five` holds the first 28."""
     cdef bint is_negative = at < end and at[0] == c"-", is_tiny
-    cdef const char* first = at + is_negative
+    cdef const char* first = at + <int>is_negative
     cdef const char* start
     cdef uint64_t digits = 0, exponent = 0
     cdef Py_ssize_t count, places = 0
@@ -80,10 +80,11 @@ cdef inline const char* read_number(const char* at, const char* end, Number* num
         if at == start:
             return NULL
         number.is_whole = False
-        number.is_exact &= at - start <= 3
+        number.is_exact = number.is_exact and at - start <= 3
         places += <Py_ssize_t>(exponent % 1000) * (1 if is_tiny else -1)
-    number.is_exact &= 0 <= places <= 27 and not (number.is_whole and digits >> 53)
+    number.is_exact = number.is_exact and 0 <= places <= 27 and not (number.is_whole and digits >> 53)
     if number.is_exact:
         number.value = tenths(digits, places, powers_of_five) if places and digits else <double>digits
-        number.value *= 1 - 2 * (is_negative & (digits != 0 or not number.is_whole))
+        if digits or not number.is_whole:
+            number.value *= 1 - 2 * <int>is_negative
     return at

@@ -139,7 +139,7 @@ cdef class Reader:
         cdef const char* at = first + 1
         cdef bint is_plain = True
         while at < self.end and at[0] != c'"':
-            is_plain &= at[0] >= 32 and at[0] != c"\\" and at[0] < 127
+            is_plain = is_plain and at[0] >= 32 and at[0] != c"\\" and at[0] < 127
             at += 2 if at[0] == c"\\" and at + 1 < self.end else 1
         if at == self.end:
             raise self.error("a string has no end")
@@ -204,7 +204,7 @@ cdef class Reader:
                     self.grow()
                 self.numbers[self.count] = number.value
                 self.count += 1
-                self.is_whole &= number.is_whole
+                self.is_whole = self.is_whole and number.is_whole
             length += 1
             if not self.skips(c","):
                 break

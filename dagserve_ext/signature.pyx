@@ -9,7 +9,8 @@ from dagserve_ext.errors import Error, InputError
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
-from libc.math cimport isinf
+
+from dagserve_ext.narrowing cimport narrow_doubles
 
 cnp.import_array()
 
@@ -21,19 +22,6 @@ cdef enum:
 cdef str describe(dtype, shape):
     kind = "strings" if dtype.kind in "OSUT" else dtype.name
     return f"{kind} of any shape" if shape is None else f"{kind} of shape {shape}"
-
-
-cdef object narrow_doubles(cnp.ndarray doubles):
-    """float64 to float32, the commonest cast, without NumPy's error state. None if a value overflows."""
-    cdef cnp.ndarray floats = cnp.PyArray_EMPTY(doubles.ndim, doubles.shape, cnp.NPY_FLOAT32, 0)
-    cdef const double* source = <const double*>doubles.data
-    cdef float* target = <float*>floats.data
-    cdef Py_ssize_t i
-    for i in range(cnp.PyArray_SIZE(doubles)):
-        target[i] = <float>source[i]
-        if isinf(target[i]) and not isinf(source[i]):
-            return None
-    return floats
 
 
 cdef bint is_integral(dtype):

@@ -8,8 +8,9 @@ from dagserve_ext.errors import InputError
 
 cimport numpy as cnp
 from cpython.float cimport PyFloat_AS_DOUBLE
-from libc.math cimport isinf
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from dagserve_ext.narrowing cimport narrow_doubles
 
 cnp.import_array()
 
@@ -58,23 +59,20 @@ cdef object _stacked(list rows):
 
 
 cdef object _cast(cnp.ndarray wide, cnp.dtype dtype):
-    """From float64 or int64. None if that would change a value."""
-    cdef cnp.ndarray floats
-    cdef Py_ssize_t index
-    cdef bint overflows = False
+    """From 64-bit numbers. None if that would change a value."""
     if wide.descr is dtype:
         return wide
     if dtype.type_num == cnp.NPY_FLOAT32 and wide.descr is _FLOAT64:
-        floats = cnp.PyArray_EMPTY(wide.ndim, wide.shape, cnp.NPY_FLOAT32, 0)
-        for index in range(cnp.PyArray_SIZE(wide)):
-            (<float*>floats.data)[index] = <float>(<double*>wide.data)[index]
-            overflows |= isinf((<float*>floats.data)[index]) and not isinf((<double*>wide.data)[index])
-        return None if overflows else floats
+        return narrow_doubles(wide)
     if dtype.kind == b"O" or (dtype.kind in b"biu" and wide.descr is _FLOAT64):
         return None
-    with np.errstate(all="ignore"):
-        narrow = wide.astype(dtype)
+    narrow = _forced(wide, dtype)
     return None if _changed(wide, narrow).any() else narrow
+
+
+cdef object _forced(wide, dtype):
+    with np.errstate(all="ignore"):
+        return wide.astype(dtype)
 
 
 cdef object _changed(wide, narrow):
@@ -108,15 +106,6 @@ cdef object _dtype_for(list values):
 cdef object _from_values(str name, list values, cnp.dtype dtype):
     cdef cnp.npy_intp index, count = len(values)
     cdef cnp.ndarray array
-    cdef double number
-    if dtype.type_num == cnp.NPY_FLOAT32:
-        array = cnp.PyArray_EMPTY(1, &count, cnp.NPY_FLOAT32, 0)
-        for index in range(count):
-            number = _real(name, values[index], dtype)
-            (<float*>array.data)[index] = <float>number
-            if isinf((<float*>array.data)[index]) and not isinf(number):
-                raise _misfit(name, values[index], dtype)
-        return array
     if dtype.kind == b"O":
         return np.fromiter([_string(name, value) for value in values], dtype, count)
     if dtype.kind == b"b":
@@ -130,13 +119,9 @@ cdef object _from_values(str name, list values, cnp.dtype dtype):
         array = wide = cnp.PyArray_EMPTY(1, &count, cnp.NPY_FLOAT64, 0)
         for index in range(count):
             (<double*>array.data)[index] = _real(name, values[index], dtype)
-    if wide.dtype == dtype:
-        return wide
-    with np.errstate(all="ignore"):
-        narrow = wide.astype(dtype)
-    changed = _changed(wide, narrow)
-    if changed.any():
-        raise _misfit(name, values[changed.argmax()], dtype)
+    narrow = _cast(wide, dtype)
+    if narrow is None:
+        raise _misfit(name, values[_changed(wide, _forced(wide, dtype)).argmax()], dtype)
     return narrow
 
 
