@@ -143,6 +143,7 @@ class Variants:
     def _copy(self, step: AnyStep, settings: Settings, copies: dict[AnyStep, AnyStep]) -> AnyStep:
         if step in copies:
             return copies[step]
+        copy: AnyStep
         if isinstance(step, Options):
             copy = Options(self._copy(step.step, settings, copies), step._timeout, step._priority)
         elif isinstance(step, Experiment):
