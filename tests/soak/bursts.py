@@ -21,7 +21,7 @@ class Burst:
     def __init__(self, subject, rng, loop):
         self.subject, self.rng, self.loop = subject, rng, loop
         first = rng.randrange(1 << 20, 1 << 42)
-        self.numbers = range(first, first + rng.choice(SIZES))
+        self.numbers = range(first, first + min(rng.choice(SIZES), subject.longest_burst))
         self.timeout, priority = rng.choice(TIMEOUTS), rng.choice(PRIORITIES)
         self.step = subject.step
         if (self.timeout, priority) != (None, None):

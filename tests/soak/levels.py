@@ -8,12 +8,12 @@ import sys
 import psutil
 
 # How each is read, and how far it may rise from the third quarter of a run to the fourth. A pool starts up to 64
-# threads as it needs them, and the C allocator keeps some of what is freed.
+# threads as it needs them, the clients open up to 32 sockets, and the C allocator keeps some of what is freed.
 GAUGES = {
     "Python blocks": (sys.getallocatedblocks, 5000),
     "resident MB": (lambda: psutil.Process().memory_info().rss / 1e6, 16),
     "threads": (lambda: psutil.Process().num_threads(), 64),
-    "file descriptors": (lambda: psutil.Process().num_fds(), 4),
+    "file descriptors": (lambda: psutil.Process().num_fds(), 32),
 }
 
 

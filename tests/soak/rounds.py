@@ -14,18 +14,16 @@ import dagserve as ds
 from tests.soak import subjects
 from tests.soak.bursts import Burst
 
-CALLERS = [1, 2, 4, 8, 16]
-
 
 class Round:
     """`lasting` and `passing` map names to subjects. Only the second kind is closed and restarted."""
 
-    def __init__(self, rng, lasting, passing, faults):
-        self.lasting, self.passing, self.faults = lasting, passing, faults
+    def __init__(self, rng, callers, lasting, passing, faults):
+        self.passing, self.faults = passing, faults
         self.subjects = [*lasting.items(), *passing.items()]
         self.tallies = []
         self._over = threading.Event()
-        jobs = [self._call] * rng.choice(CALLERS) + [self._restart, self._change, self._observe]
+        jobs = [self._call] * callers + [self._restart, self._change, self._observe]
         self._threads = [
             threading.Thread(target=self._repeat, args=(job, random.Random(rng.random())), daemon=True) for job in jobs
         ]

@@ -14,12 +14,15 @@ from collections import Counter
 from tests.soak.levels import Levels
 from tests.soak.models import MODELS
 from tests.soak.rounds import Round, stacks, switching_everywhere
+from tests.soak.served import served_model, served_op
 from tests.soak.subjects import PLAIN
 
+CALLERS = [1, 2, 4, 8, 16]
 FEWEST_ROUNDS = 40
 LONGEST_ROUND = 1.0
 ROUGH_SHARE = 0.2
-MAKERS = {make.__name__: make for make in PLAIN + MODELS}
+NEED_A_FOLDER = [*MODELS, served_model]
+MAKERS = {make.__name__: make for make in [*PLAIN, served_op, *NEED_A_FOLDER]}
 
 
 class Soak:
@@ -36,8 +39,9 @@ class Soak:
         self._listen_for_stray_errors()
         threads = set(threading.enumerate())
         lasting = self._make(MAKERS, "lasting")  # Never closed, so that what a running step keeps adds up.
-        for name in lasting:
-            self._play({name: lasting[name]}, {}, 0.02)
+        for name in lasting:  # To start their threads and connections.
+            self._play(max(CALLERS), {name: lasting[name]}, {}, 0.02)
+        gc.collect()
         gc.freeze()
         began = time.monotonic()
         while not self.faults and (self.seconds < seconds or self.calls < calls or self.rounds < FEWEST_ROUNDS):
@@ -48,29 +52,35 @@ class Soak:
         gc.unfreeze()
         if not self.faults:
             self.faults += self.levels.faults()
-            lasting.clear()
+            self._let_go(lasting)
             self._expect_only(threads)
 
     def _round(self, lasting, seconds):
         chosen = {name: lasting[name] for name in self.rng.sample(list(lasting), 2)}
         passing = self._make(self.rng.sample(list(MAKERS), 2), "passing")
         with switching_everywhere() if self.rng.random() < ROUGH_SHARE else contextlib.nullcontext():
-            self._play(chosen, passing, seconds)
-        for subject in passing.values():
-            if self.rng.random() < 0.5 and not self.faults:  # The others are just dropped.
-                subject.step.close()
+            self._play(self.rng.choice(CALLERS), chosen, passing, seconds)
+        if not self.faults:
+            self._let_go(passing)
         shutil.rmtree(self.folder / "passing", ignore_errors=True)
 
-    def _play(self, lasting, passing, seconds):
+    def _let_go(self, subjects):
+        """Some are closed, and the others just dropped."""
+        while subjects:
+            _, subject = subjects.popitem()
+            if self.rng.random() < 0.5 or subject.server is not None:
+                subject.close()
+
+    def _play(self, callers, lasting, passing, seconds):
         if not self.faults:
-            self.tally += Round(self.rng, lasting, passing, self.faults).run(seconds, self.patience)
+            self.tally += Round(self.rng, callers, lasting, passing, self.faults).run(seconds, self.patience)
 
     def _make(self, names, kind):
         made = {}
         for name in names:
             make = MAKERS[name]
             folder = self.folder / kind / f"{name} {self.rounds}"
-            made[f"{kind} {name}"] = make(folder) if make in MODELS else make()
+            made[f"{kind} {name}"] = make(folder) if make in NEED_A_FOLDER else make()
         return made
 
     def _expect_only(self, threads):

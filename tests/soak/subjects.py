@@ -46,6 +46,8 @@ class Subject:
     read: Callable = lambda answer: answer  # Makes an answer comparable.
     fails: Callable = is_poisoned
     is_narrow: bool = False
+    longest_burst: int = 300
+    server: object = None
     closes: int = 0  # Each of these two is odd while one is under way.
     evictions: int = 0
 
@@ -58,6 +60,11 @@ class Subject:
 
     def change(self, rng):
         """Change what is being served, if anything can. Gives a word for what was done."""
+
+    def close(self):
+        self.step.close()
+        if self.server is not None:
+            self.server.close()
 
 
 def function():

@@ -1,19 +1,17 @@
 """A short soak passes, and one with a planted fault says what the fault is."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
-from tests.core.support import ROOT
+from tests.checkout import python
 from tests.soak.models import cached_model_twice, rows
 
 pytestmark = pytest.mark.timeout(300)
 
 
 def soak(*arguments):
-    done = subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, capture_output=True, text=True, check=False)
+    done = python("-m", *arguments, check=False)
     return done.returncode, done.stdout + done.stderr
 
 
