@@ -35,7 +35,7 @@ cdef class Connection(Reader):
 
     def connection_made(self, transport):
         self.transport = transport
-        transport.set_write_buffer_limits(0)
+        transport.set_write_buffer_limits(1)  # At 0, TLS calls an empty buffer full and not full by turns.
         self.start_reading()
         self.task = self.loop.create_task(self._answer_in_order())
         self.connections.add(self)
