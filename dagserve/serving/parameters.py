@@ -11,7 +11,9 @@ import attrs
 import numpy as np
 
 from dagserve.backends.predictor import TensorSpec
+from dagserve.errors import Error, ModelError
 from dagserve.graph.spec import GraphSpec, NodeSpec
+from dagserve.runtime.service import logger
 from dagserve.serving.faults import Fault
 from dagserve.serving.tensors import STRINGS, Tensor
 from dagserve.steps.combinators import Each, Switch
@@ -93,7 +95,15 @@ def parameters_of(step: Step[..., Any]) -> Parameters:
 
 def declared(step: Step[..., Any], side: str) -> Mapping[str, TensorSpec | None] | None:
     """A model, or a step on another server, lists its inputs and outputs."""
-    return getattr(step, side) if isinstance(getattr(type(step), side, None), property) else None
+    if not isinstance(getattr(type(step), side, None), property):
+        return None
+    try:
+        return getattr(step, side)  # type: ignore[no-any-return]
+    except ModelError:
+        raise
+    except Error as cause:  # The other server may be up by the first call.
+        logger.warning("%r is served without the names and types of its %s: %s", step.name, side, cause)
+        return None
 
 
 def _from_signature(signature: inspect.Signature | None, function: Any) -> Parameters:
