@@ -19,6 +19,7 @@ SECTIONS = [
     "live",
     "gpu",
     "observing",
+    "serving",
     "interfaces",
     "growth",
     "remote",
