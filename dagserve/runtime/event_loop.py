@@ -20,20 +20,23 @@ _share = Share("the event loop")
 
 
 def acquire() -> Lease:
-    return _share.acquire(_build)
-
-
-def _build(service: Service) -> None:
-    service.product = LoopLauncher()
-    service.on_close(service.product.stop)
+    return _share.acquire(LoopLauncher.build)
 
 
 class LoopLauncher:
     uses_shared_loop = True
 
-    def __init__(
-        self, name: str = "event loop", new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+    @classmethod
+    def build(
+        cls,
+        service: Service,
+        name: str = "event loop",
+        new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
     ) -> None:
+        service.product = Context().run(cls, name, new_loop)  # Or the loop would keep its first caller's variables.
+        service.on_close(service.product.stop)
+
+    def __init__(self, name: str, new_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
         self._loop = new_loop()
         self._mailbox = mailbox_of(self._loop)
         self._stopped = self._loop.create_future()

@@ -1,6 +1,7 @@
 """`ds.Remote` against dagserve's own server, over REST and gRPC."""
 
 import asyncio
+import contextvars
 import dataclasses
 import functools
 import gc
@@ -19,6 +20,7 @@ from dagserve.serving.oip import common
 from tests.core.support import (
     FOREVER,
     LATER,
+    PATIENCE,
     Hold,
     add,
     double,
@@ -190,6 +192,17 @@ def test_it_is_a_node_in_pipelines_and_experiments(remote):
 
 def test_a_remote_can_be_served_in_turn(remote):
     assert remote(remote(lambda x, y=1: {"sum": [x + y]}))(2) == {"sum": [3]}
+
+
+def test_a_server_starts_while_one_that_it_calls_is_down(remote, caplog):
+    with unanswered() as url, ds.Remote(url, "step") as absent:
+        assert remote(ds.pipeline(lambda x: ds.fallback(absent, double)(x)))(2) == 4
+    assert url in caplog.text
+
+
+def test_a_version_of_a_model_is_chosen(remote, half_plus):
+    with ds.Model(half_plus, labels={"stable": 7}) as model:
+        assert [remote(model, version=version)([[2]]).item() for version in (None, 7)] == [4, 3]
 
 
 def test_declaring_starting_drawing_and_overriding_need_no_server(scheme):
@@ -386,8 +399,9 @@ def test_tls_and_a_token(start, tmp_path, monkeypatch):
         for name in "grpc_proxy", "https_proxy", "http_proxy":
             monkeypatch.setenv(name, proxy)
         monkeypatch.setenv("no_proxy", "")
-        with connect() as step:
-            assert step(bytes(1_000_000)) == bytes(1_000_000)
+        with connect(replicas=8) as step:
+            sent = [bytes(size) for size in (1, 70_000, 130_000, 400_000)] * 100  # All manner of reads and writes.
+            assert list(map(len, step.options(timeout=PATIENCE).map(sent))) == list(map(len, sent))
     for change, cause in (
         ({"token": "x"}, "token="),
         ({"tls_ca": None}, "(?i)certificate"),
@@ -407,9 +421,11 @@ def test_a_mounted_application_is_reached_by_its_path():
 def test_a_call_keeps_nothing_and_a_dropped_remote_lets_go(start, scheme):
     with unanswered(scheme) as dead:
         step, x = ds.Remote([dead, start(same).address], "step"), np.ones(100_000)
-        watched = [weakref.ref(x), weakref.ref(step(x))]
-        del x
-        eventually(lambda: not any(each() for each in watched))
+        context = contextvars.Context()
+        context.run(contextvars.ContextVar("held").set, x)
+        watched = [weakref.ref(x), weakref.ref(context.run(step, x))]
+        del x, context
+        eventually(lambda: all(each() is None for each in watched))
     del step
     gc.collect()
     eventually(lambda: not any("remote" in thread.name for thread in threading.enumerate()))

@@ -140,8 +140,9 @@ def test_a_server_that_dies_in_a_reply_or_freezes_is_passed_over():
         broken.infer = broken.get = lambda asked: b""
         before = len(broken.posts)
         while len(broken.posts) == before:
-            step.options(timeout=5 * SOON).submit([7]).exception(PATIENCE)
-        eventually(lambda: broken.connections[-1].fileno() < 0 or len(broken.connections) > 1)
+            call = step.submit([7])
+            eventually(lambda call=call: call.done() or len(broken.posts) > before)
+        call.abandon()
         assert [step([7]).tolist() for _ in range(10)] == [[7]] * 10
 
 

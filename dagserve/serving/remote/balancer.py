@@ -1,6 +1,7 @@
 """Choosing a server for each call, and passing over those that cannot take it. All of this runs on one event loop."""
 
 import asyncio
+import contextvars
 import itertools
 import time
 from collections.abc import Sequence
@@ -154,7 +155,7 @@ class Balancer:
         return result
 
     def _start_probe(self, server: _Server) -> None:
-        server.probe = server.probe or asyncio.create_task(self._probe(server))
+        server.probe = server.probe or asyncio.create_task(self._probe(server), context=contextvars.Context())
 
     async def _probe(self, server: _Server) -> None:
         seconds = self._target.connect_timeout

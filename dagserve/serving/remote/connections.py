@@ -5,6 +5,7 @@ It follows no redirect and uses no proxy, so a request goes nowhere but to the a
 
 import asyncio
 import contextlib
+import contextvars
 import socket
 import ssl
 from collections.abc import Sequence
@@ -75,10 +76,15 @@ class Connections:
     async def _connect(self, loop: asyncio.AbstractEventLoop) -> "_Connection":
         address, target = self._address, self._target
         connection = _Connection(self._idle, self._scratch, target)
+        connecting = loop.create_connection(lambda: connection, address.host, address.port, ssl=self._tls)
         try:
             async with asyncio.timeout(target.connect_timeout):
-                await loop.create_connection(lambda: connection, address.host, address.port, ssl=self._tls)
+                await loop.create_task(connecting, context=contextvars.Context())  # A connection keeps its context.
+        except asyncio.CancelledError:
+            connection.abort()
+            raise
         except TimeoutError:
+            connection.abort()
             raise Unavailable(f"no connection within connect_timeout ({target.connect_timeout:g} s)") from None
         except ssl.SSLCertVerificationError as cause:
             raise Unavailable(f"its certificate is not trusted ({cause.verify_message}); see tls_ca=") from None
@@ -121,7 +127,7 @@ class _Connection(asyncio.BufferedProtocol):
     def abort(self) -> None:
         self._idle.pop(self, None)
         self._forget_reply()
-        if not self._transport.is_closing():
+        if hasattr(self, "_transport") and not self._transport.is_closing():
             # Closing would tell the server nothing if a forked child has a copy of the socket.
             with contextlib.suppress(OSError), self._transport.get_extra_info("socket").dup() as copy:
                 copy.shutdown(socket.SHUT_RDWR)

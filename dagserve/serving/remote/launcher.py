@@ -1,6 +1,7 @@
 """The thread on which all `Remote`s do their talking. Users' async ops have another, and so cannot hold it up."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from dagserve.runtime.event_loop import LoopLauncher
-from dagserve.runtime.service import Lease, Service, Share
+from dagserve.runtime.service import Lease, Share
 from dagserve.serving.remote.balancer import Terms
 from dagserve_ext.invocation import Invocation
 
@@ -18,12 +19,7 @@ _share = Share("the connections to servers")
 
 
 def acquire() -> Lease:
-    return _share.acquire(_build)
-
-
-def _build(service: Service) -> None:
-    service.product = Launcher("remote", uvloop.new_event_loop)
-    service.on_close(service.product.stop)
+    return _share.acquire(functools.partial(Launcher.build, name="remote", new_loop=uvloop.new_event_loop))
 
 
 class Launcher(LoopLauncher):
