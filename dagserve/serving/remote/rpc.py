@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from dagserve.errors import Error, InputError
 from dagserve.serving.faults import Fault
