@@ -23,6 +23,7 @@ SECTIONS = [
     "interfaces",
     "growth",
     "remote",
+    "scaling",
 ]
 
 

@@ -48,7 +48,7 @@ ENDINGS = {
 def test_a_cluster_that_ends_midway_fails_the_calls_and_the_starts(ending, board, tmp_path):
     with dask_client(workers=0) as client, ds.op(same, pool=(executor := client.get_executor())) as step:
         futures = [in_thread(scaler(tmp_path, board, pool=executor).start), *map(step.submit, range(6))]
-        until(lambda: len(client.cluster.scheduler.tasks) == 3)
+        until(lambda: len(client.cluster.scheduler.tasks) == 5)
         ENDINGS[ending](client, executor)
         kinds = {type(future.exception(PATIENCE)) for future in futures}
         assert kinds == {ds.Closed, RuntimeError if ending == "executor" else ds.Closed}

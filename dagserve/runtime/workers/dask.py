@@ -28,6 +28,8 @@ _START_SECONDS = 5.0
 
 
 class DaskWorkers(OtherProcesses):
+    calls_each = 4
+
     def __init__(self, executor: Executor) -> None:
         super().__init__(executor)
         self._executor = cast(Any, executor)
@@ -57,7 +59,8 @@ class DaskWorkers(OtherProcesses):
         self._require_running()
         label = re.sub(r"\W+", "_", order.terms.name)
         # With a key of its own, no call is taken for an earlier one, whatever `pure=` says.
-        task = self._client.submit(order, key=f"{label}-{uuid.uuid4().hex}", **self._executor._kwargs)
+        key = f"{label}-{uuid.uuid4().hex}"
+        task = self._client.submit(functools.partial(_serve, order), key=key, **self._executor._kwargs)
         self._executor._futures.add(task)  # For its `shutdown`.
         return self._on_loop(_reply_to(task)), functools.partial(self._cancel, task)
 
@@ -98,13 +101,25 @@ class DaskWorkers(OtherProcesses):
             raise Closed("the Dask client is closed") from None
 
 
+def _serve(order: Order) -> tuple[Any, ...]:
+    """Dask moves arrays in a tuple three times as fast as arrays in an object, and counts them towards its memory."""
+    reply = order()
+    if reply.outcome is None:
+        return (reply,)
+    buffers, reply.outcome = reply.outcome.buffers, reply.outcome._replace(buffers=())
+    return reply, *buffers
+
+
 async def _reply_to(task: Any) -> Reply:
     try:
-        return await task  # type: ignore[no-any-return]
+        reply, *buffers = await task
     except FutureCancelledError as error:
         raise Closed(f"the call was cancelled, or its Dask cluster or client was closed: {error}") from None
     finally:
         task.release()
+    if buffers:
+        reply.outcome = reply.outcome._replace(buffers=buffers)
+    return cast(Reply, reply)
 
 
 async def _off_loop(action: Callable[[Any], object], argument: Any) -> None:

@@ -24,7 +24,6 @@ from dagserve_ext.threads import Crew
 
 _SMALL_CODE_BYTES = 32 << 10  # This much goes with every call. More goes only to a worker that asks for it.
 _WATCH_SECONDS = 0.25
-_CALLS_PER_WORKER = 2  # One runs while the next travels.
 
 
 class Hosted:
@@ -79,7 +78,7 @@ class Hosted:
         size = workers.size()
         if self._is_batched:
             return size.processes
-        return _CALLS_PER_WORKER * (size.processes if self.terms.limit else size.threads)
+        return workers.calls_each * (size.processes if self.terms.limit else size.threads)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.terms.is_class:

@@ -114,6 +114,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return Parcel(self._file.getvalue(), self._buffers)
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return _reduce_array(value)
+        if value is np.ndarray:
+            return NotImplemented
         if isinstance(value, BaseException):
             return _reduce_exception(value)
         if isinstance(value, CodeType):  # cloudpickle leaves out the file, which tracebacks need.
@@ -165,6 +169,13 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) != ("cloudpickle.cloudpickle", "_class_setstate"):
             return found
         return lambda cls, state: cls if cls in _originals else found(cls, state)
+
+
+def _reduce_array(array: NDArray[Any]) -> Any:
+    """For a small array, NumPy's own way costs more than all the rest of a call."""
+    if array.dtype.isbuiltin != 1 or array.dtype.kind not in "biufc" or not array.flags.c_contiguous or not array.size:
+        return NotImplemented
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))
 
 
 def _keep_if_small(buffers: list[NDArray[np.uint8]], buffer: pickle.PickleBuffer) -> bool:

@@ -94,6 +94,8 @@ class OtherProcesses(Workers):
     """An executor that is known to run calls elsewhere."""
 
     shares_clock = False
+    calls_each = 2
+    """How many keep a worker busy: one runs while the others travel."""
 
     def size(self) -> Size:
         raise NotImplementedError

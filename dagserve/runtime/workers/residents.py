@@ -177,31 +177,38 @@ class Order:
     def _guest(self) -> _Guest:
         with _guard:
             if self.token not in _guests:
-                if self.token in _departed:
+                if self.token in tuple(_departed):
                     raise Closed(f"{self.terms.name!r} was closed before the call reached its worker")
                 _guests[self.token] = _Guest(self.terms)
             return _guests[self.token]
 
     def _pack_result(self, result: Any, known: Collection[type]) -> Parcel:
-        try:  # A copy, as the next call may write to the same buffer before this one has been sent.
-            return pack(result, known, self.main_by_name).detached()
+        try:
+            parcel = pack(result, known, self.main_by_name)
         except Exception as error:
             add_note(error, "while pickling the result in a worker")
             raise
+        # What serves one call at a time may reuse its buffer for the next, before this one has been sent.
+        return parcel.detached() if self.terms.limit else parcel
 
 
 def release(tokens: Collection[str]) -> bool:
-    """Close these ops in this worker, and tell whether it had any of them."""
-    with _guard:
-        guests = [_guests.pop(token) for token in tokens if token in _guests]
-        _departed.extend([token for token in tokens if token not in _departed])
-    for guest in guests:
-        guest.leave()
-    return bool(guests)
+    """Close these ops in this worker for good, and tell whether it had any of them."""
+    _departed.extend([token for token in tokens if token not in tuple(_departed)])
+    return _evict(tokens)
 
 
 def release_all(owner: str) -> None:
-    release([token for token in list(_guests) if token.startswith(owner)])
+    """They may be built again, as their owner may only have lost its connection for a while."""
+    _evict([token for token in list(_guests) if token.startswith(owner)])
+
+
+def _evict(tokens: Collection[str]) -> bool:
+    with _guard:
+        guests = [_guests.pop(token) for token in tokens if token in _guests]
+    for guest in guests:
+        guest.leave()
+    return bool(guests)
 
 
 def _after_fork() -> None:
