@@ -1,6 +1,7 @@
 """Executors on this machine alone, and ways to order other processes through files."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import os
@@ -111,6 +112,11 @@ class Scaler(ds.Predictor):
 
     def close(self):
         self.board.post("closed")
+
+
+def scaler(folder, board, parties=1, **arguments):
+    (folder / "factor").write_text("3")
+    return ds.Model(folder / "factor", backend=functools.partial(Scaler, board=board, parties=parties), **arguments)
 
 
 @ds.op

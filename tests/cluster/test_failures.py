@@ -8,11 +8,11 @@ import threading
 from concurrent.futures import Executor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+import dask
 import pytest
 
 import dagserve as ds
-from tests.cluster.support import PATIENCE, Engine, dask_client, process_pool, until
-from tests.cluster.test_workers import scaler
+from tests.cluster.support import PATIENCE, Engine, dask_client, process_pool, scaler, until
 from tests.core.support import chain, in_thread, notes, outcomes, same
 
 
@@ -52,6 +52,9 @@ def test_a_cluster_that_ends_midway_fails_the_calls_and_the_starts(ending, board
         ENDINGS[ending](client, executor)
         kinds = {type(future.exception(PATIENCE)) for future in futures}
         assert kinds == {ds.Closed, RuntimeError if ending == "executor" else ds.Closed}
+        with dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):  # It would look for the scheduler.
+            client.close()
+            client.cluster.close()
 
 
 @pytest.mark.parametrize("settings", [{}, {"batch": 2}], ids=str)

@@ -12,13 +12,8 @@ import numpy as np
 import pytest
 
 import dagserve as ds
-from tests.cluster.support import PATIENCE, Doubler, Engine, Scaler, cube, cube_and_double, until
-from tests.core.support import WAYS, Boom, chain, explode, notes, only_stats, outcomes, rows, same
-
-
-def scaler(folder, board, parties=1, **arguments):
-    (folder / "factor").write_text("3")
-    return ds.Model(folder / "factor", backend=functools.partial(Scaler, board=board, parties=parties), **arguments)
+from tests.cluster.support import PATIENCE, Doubler, Engine, Scaler, cube, cube_and_double, scaler, until
+from tests.core.support import WAYS, Boom, assert_same, chain, explode, notes, only_stats, outcomes, rows, same
 
 
 def test_every_way_to_call_reaches_a_worker(pool):
@@ -128,6 +123,18 @@ def test_a_worker_that_loads_later_takes_the_same_version(pool, board, tmp_path)
     with ds.Model(tmp_path / "versions", backend=functools.partial(Scaler, board=board, parties=2), pool=pool) as model:
         publish(2)
         assert ({answer["y"][0] for answer in model.map([[1]] * 8)}, model.version) == ({1}, 1)
+
+
+def test_a_server_offers_every_signature_and_labelled_version_of_a_model_on_workers(processes, tmp_path):
+    from tests.serving.calling import serving, values
+    from tests.serving.test_served_signatures import plus, save, times
+
+    for number in (1, 2):
+        save(tmp_path / str(number), {"serving_default": times, "plus": plus}, weight=float(number))
+    with ds.Model(tmp_path, pool=processes, batch=4, labels={"old": 1}) as model, serving(model) as served:
+        assert (model([[3]]).tolist(), sorted(served.versions)) == ([[6]], [1, 2])
+        assert values(served.endpoint(signature="plus"), x=[[3.0]]) == {"y": [[5.0]]}
+        assert values(served.endpoint(version=1), x=[[3.0]]) == {"y": [[3.0]]}
 
 
 def test_a_model_that_cannot_load_says_why_at_the_start(pool, tmp_path):
@@ -286,6 +293,13 @@ def test_arrays_are_read_only_there_if_they_would_be_here(pool, size):
     assert is_writable(np.zeros(size))
     assert ds.pipeline(lambda x: [is_writable(x), is_writable(x)])(np.zeros(size)) == [False, False]
     assert ds.op(np.zeros, pool=pool)(size).flags.writeable
+
+
+def test_arrays_of_every_layout_keep_their_values(pool):
+    grid = np.arange(120_000).reshape(300, -1)
+    arrays = [grid, grid.T, grid[::2], grid[:0], grid[0, :3], np.array(1.5), grid > 5, grid.astype(">i4")]
+    arrays += [np.array(["a", "bc"]), np.array([None, 1]), np.zeros(3, "M8[s]"), np.zeros(2, "i4,f8"), np.ones(2, "g")]
+    assert_same(ds.op(same, pool=pool)(arrays), arrays)
 
 
 def test_a_buffer_that_an_instance_reuses_is_not_shared(pool):
