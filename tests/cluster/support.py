@@ -5,6 +5,7 @@ import functools
 import logging
 import multiprocessing
 import os
+import threading
 import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor
@@ -93,6 +94,12 @@ class Engine:
 
     def close(self):
         self.board.post("closed")
+
+
+class Picky(OSError):
+    def __init__(self, code, *, where):
+        super().__init__(code, f"at {where}", "a file")
+        self.where, self.lock = where, threading.Lock()
 
 
 class Scaler(ds.Predictor):

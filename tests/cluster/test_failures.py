@@ -68,15 +68,14 @@ def test_a_killed_worker_fails_every_call_of_a_process_pool(board, settings):
         assert {(type(error), notes(error)) for error in errors} == {(BrokenProcessPool, "in 'hold'")}
 
 
-def die_while_answering():
-    def send_half(connection, content):
-        os.write(connection.fileno(), (1000).to_bytes(4, "big") + bytes(10))
-        os._exit(9)
-
-    multiprocessing.connection.Connection._send_bytes = send_half
-
-
 def test_a_worker_that_dies_halfway_through_its_answer_hangs_neither_the_call_nor_the_pool():
+    def die_while_answering():
+        def send_half(connection, content):
+            os.write(connection.fileno(), (1000).to_bytes(4, "big") + bytes(10))
+            os._exit(9)
+
+        multiprocessing.connection.Connection._send_bytes = send_half
+
     with process_pool() as pool:
         error = ds.op(die_while_answering, pool=pool).submit().exception(PATIENCE)
     assert isinstance(error, BrokenProcessPool)

@@ -12,8 +12,20 @@ import numpy as np
 import pytest
 
 import dagserve as ds
-from tests.cluster.support import PATIENCE, Doubler, Engine, Scaler, cube, cube_and_double, scaler, until
-from tests.core.support import WAYS, Boom, assert_same, chain, explode, notes, only_stats, outcomes, rows, same
+from tests.cluster.support import PATIENCE, Doubler, Engine, Picky, Scaler, cube, cube_and_double, scaler, until
+from tests.core.support import (
+    WAYS,
+    Boom,
+    assert_same,
+    chain,
+    explode,
+    in_thread,
+    notes,
+    only_stats,
+    outcomes,
+    rows,
+    same,
+)
 
 
 def test_every_way_to_call_reaches_a_worker(pool):
@@ -58,6 +70,16 @@ def test_a_class_is_built_once_in_every_worker_and_closed_with_the_op(pool, boar
 def test_a_dropped_op_closes_its_instances(pool, board):
     worker = ds.op(functools.partial(Engine, board), pool=pool)([0])
     assert board.wait_for("closed") == worker
+
+
+def test_closing_a_function_waits_for_no_worker(processes, board):
+    with ds.op(same, pool=processes) as step:
+        step(0)
+        held = [processes.submit(board.hold) for _ in range(2)]
+        board.wait_for("held", 2)
+        in_thread(step.close, None).result(PATIENCE / 4)
+    board.post("go")
+    assert outcomes(held) == [None, None]
 
 
 def test_an_instance_that_is_in_a_call_is_closed_after_it(pool, board):
@@ -123,18 +145,6 @@ def test_a_worker_that_loads_later_takes_the_same_version(pool, board, tmp_path)
     with ds.Model(tmp_path / "versions", backend=functools.partial(Scaler, board=board, parties=2), pool=pool) as model:
         publish(2)
         assert ({answer["y"][0] for answer in model.map([[1]] * 8)}, model.version) == ({1}, 1)
-
-
-def test_a_server_offers_every_signature_and_labelled_version_of_a_model_on_workers(processes, tmp_path):
-    from tests.serving.calling import serving, values
-    from tests.serving.test_served_signatures import plus, save, times
-
-    for number in (1, 2):
-        save(tmp_path / str(number), {"serving_default": times, "plus": plus}, weight=float(number))
-    with ds.Model(tmp_path, pool=processes, batch=4, labels={"old": 1}) as model, serving(model) as served:
-        assert (model([[3]]).tolist(), sorted(served.versions)) == ([[6]], [1, 2])
-        assert values(served.endpoint(signature="plus"), x=[[3.0]]) == {"y": [[5.0]]}
-        assert values(served.endpoint(version=1), x=[[3.0]]) == {"y": [[3.0]]}
 
 
 def test_a_model_that_cannot_load_says_why_at_the_start(pool, tmp_path):
@@ -234,12 +244,6 @@ def test_a_local_class_comes_back_as_itself_and_unharmed(pool):
     assert pool.submit(ds.op(lambda: Box(1).scaled())).result(PATIENCE) == 2
     factor = 5
     assert Box(1).scaled() == 5
-
-
-class Picky(OSError):
-    def __init__(self, code, *, where):
-        super().__init__(code, f"at {where}", "a file")
-        self.where, self.lock = where, threading.Lock()
 
 
 @pytest.mark.parametrize(

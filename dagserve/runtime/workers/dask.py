@@ -83,15 +83,22 @@ class DaskWorkers(OtherProcesses):
             raise error
 
     def release(self, token: str, holders: set[int], deadline: Deadline) -> None:
-        async def tell_all() -> None:
-            await self._client.run(_off_loop, release, [token], on_error="ignore")
-
-        if self.failure() is None:
-            with contextlib.suppress(Exception):
-                self._on_loop(tell_all()).result(deadline.grace())
+        with contextlib.suppress(Exception):  # If the client has gone, the scheduler tells the workers.
+            self._tell_all(token).result(deadline.grace())
 
     def release_later(self, token: str, holders: set[int]) -> None:
-        """Every worker has been told."""
+        with contextlib.suppress(Closed):
+            self._tell_all(token)
+
+    def _tell_all(self, token: str) -> Future[None]:
+        """Not only those that have answered: a call that was withdrawn may have begun."""
+
+        async def tell() -> None:
+            await self._client.run(_off_loop, release, [token], on_error="ignore")
+
+        if error := self.failure():
+            raise error
+        return self._on_loop(tell())
 
     def _on_loop(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         try:

@@ -136,7 +136,13 @@ class Hosted:
         self._is_closed = True
         if self.terms.is_class:
             close_instance(self.terms.name, Placement(), self._resident, deadline)
-        self._workers.release(self._token, self._holders.copy(), deadline)
+        holders = self._holders.copy()
+        if self._courier is None and not holders:
+            return
+        if self.terms.is_class or self._code.has_steps or self._code.parcel.size > _SMALL_CODE_BYTES:
+            self._workers.release(self._token, holders, deadline)
+        else:  # Not worth waiting for a worker that is busy with something else.
+            self._workers.release_later(self._token, holders)
 
 
 @attrs.frozen

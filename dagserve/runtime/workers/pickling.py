@@ -61,6 +61,7 @@ class Code(NamedTuple):
     bindings: Bindings
     """They change when a name is rebound whose value was copied."""
     main_by_name: bool
+    has_steps: bool
 
 
 def pack(value: Any, known: Collection[type] = (), main_by_name: bool = False) -> Parcel:
@@ -79,7 +80,7 @@ def pack_code(code: Any, main_by_name: bool = False) -> Code:
         pickler = _CodePickler(code, True, f"it cannot be copied there: {error}")
         parcel = pickler.pack(code).detached()
     bindings = Bindings(others=[watch_names(function)() for function in pickler.functions])
-    return Code(parcel, frozenset(pickler.classes), bindings, pickler.main_by_name)
+    return Code(parcel, frozenset(pickler.classes), bindings, pickler.main_by_name, bool(pickler.steps))
 
 
 def unpack(parcel: Parcel) -> Contents:

@@ -54,6 +54,8 @@ class Workers:
 
     def release_later(self, token: str, holders: set[int]) -> None:
         """Have the next calls on this executor bring the news."""
+        if not holders:
+            return
         unreleased = _unreleased.setdefault(self.executor, {})
         unreleased.setdefault(token, set()).update(holders)
         for oldest in list(unreleased)[:-_MOST_UNRELEASED]:
@@ -61,8 +63,6 @@ class Workers:
 
     def release(self, token: str, holders: set[int], deadline: Deadline) -> None:
         """An executor cannot address one worker, so errands go out until each of `holders` has run one."""
-        if not holders:
-            return
         self.release_later(token, holders)
         errands: set[Future[int]] = set()
         give_up = Deadline.after(deadline.grace())
