@@ -1,4 +1,7 @@
 import contextlib
+import logging
+import signal
+import sys
 
 import pytest
 
@@ -18,6 +21,19 @@ def serve():
             return server
 
         yield start
+
+
+@pytest.fixture
+def command_folder(tmp_path, monkeypatch):
+    """A working directory for `dagserve serve` in this process. What the command changes is put back."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    logging.getLogger("dagserve").setLevel(logging.NOTSET)
+    sys.modules.pop("app", None)
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,16 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dagserve as ds
 from dagserve_ext import tf_session
+from tests.checkout import CORPUS
 from tests.live.support import adder
 from tests.models.builders import new_session, tf, v1
 from tests.serving.calling import ask, refusal, serving, values
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "models"
 COLUMN = tf.TensorSpec([None, 1], name="x")
 
 
@@ -111,7 +110,7 @@ def test_a_signature_whose_weights_are_missing_fails_alone(tmp_path, own):
 @pytest.mark.parametrize("name", ["half_plus_two_tf1", "half_plus_two_tf2"])
 def test_one_signature_may_feed_what_another_computes(name):
     example = tf.train.Example(features={"feature": {"x": {"float_list": {"value": [4.0]}}}}).SerializeToString()
-    with serving(ds.Model(CORPUS / name, batch=8)) as served:
+    with serving(ds.Model(CORPUS / "models" / name, batch=8)) as served:
         assert values(served.endpoint(), False, x=[1.0, 2.0, 5.0]) == {"y": [2.5, 3.0, 4.5]}
         regress = served.endpoint(signature="regress_x_to_y")
         assert values(regress, inputs=np.array([example], object)) == {"outputs": [[4.0]]}

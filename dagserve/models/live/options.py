@@ -32,6 +32,10 @@ class ReloadEvent:
     error: ModelError | None = None
 
 
+def is_url(source: str) -> bool:
+    return bool(_SCHEME.match(source))
+
+
 def is_number(name: str) -> bool:
     return name.isascii() and name.isdecimal()
 
@@ -44,8 +48,8 @@ def _mapping(values: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(values or {})
 
 
-def _plain_name(_: object, __: object, name: object) -> None:
-    if not isinstance(name, str) or name in ("", "..") or PurePath(name).name != name:
+def _plain_name(_: object, __: object, name: str | None) -> None:
+    if name is not None and (not isinstance(name, str) or name in ("", "..") or PurePath(name).name != name):
         raise ValueError(f"filename= is a name inside each version's folder, such as 'model.onnx', not {name!r}")
 
 
@@ -66,7 +70,7 @@ class LiveOptions:
     labels: dict[str, int] = attrs.field(default=None, converter=_mapping)
     serve_versions: int | Literal["all"] | tuple[int, ...] = attrs.field(default=1, converter=_policy)
     """What a server offers beside the labelled ones: so many of the latest, all, or those listed."""
-    filename: str | None = attrs.field(default=None, validator=attrs.validators.optional(_plain_name))
+    filename: str | None = attrs.field(default=None, validator=_plain_name)
     """The model's own file or folder in each version, where that holds several."""
     watch: bool | float | None = None
     on_reload: Callable[[ReloadEvent], object] | None = attrs.field(
@@ -97,7 +101,7 @@ class LiveOptions:
     def take_from(cls, source: object, arguments: dict[str, Any]) -> "LiveOptions":
         """Remove this class's arguments from `arguments`."""
         own = {name: arguments.pop(name) for name in attrs.fields_dict(cls).keys() & arguments.keys() - {"url"}}
-        return cls(url=Url.parse(source) if isinstance(source, str) and _SCHEME.match(source) else None, **own)
+        return cls(url=Url.parse(source) if isinstance(source, str) and is_url(source) else None, **own)
 
     @property
     def interval(self) -> float | None:

@@ -1,86 +1,44 @@
-"""The `dagserve` command."""
+"""`dagserve inspect`, `convert` and `encrypt`."""
 
 import argparse
-import os
-import sys
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from dagserve.errors import Error
+from dagserve.cli.reading import KEY_VARIABLE, read_key, read_names, read_sample, take_key
 from dagserve.models.options import PRECISIONS
-
-KEY_VARIABLE = "DAGSERVE_KEY"
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
-    command, as_json = arguments.pop("command"), arguments.pop("json", False)
-    try:
-        result = command(**arguments)
-        encoding = sys.stdout.encoding or "utf-8"
-        text = result.to_json() if as_json else str(result)
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except Error as error:
-        print(f"dagserve: {error}", file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        return 130
-    return 0
 
 
 def _inspect(**arguments: Any) -> Any:
     from dagserve.models.inspection.inspect import inspect
 
-    given = {name: arguments.pop(name) for name in ("key_file", "key_env") if name in arguments}
-    return inspect(key=_read_key(**given) if given else None, **arguments)
+    return inspect(key=take_key(arguments), **arguments)
 
 
 def _convert(shapes: Sequence[Any] = (), **arguments: Any) -> Any:
     from dagserve.models.conversion.convert import convert
 
-    return convert(shapes=dict(shapes), **arguments)
+    return convert(shapes=dict(shapes), key=take_key(arguments), **arguments)
 
 
 def _encrypt(source: str, target: str, **key_arguments: str) -> str:
     from dagserve.models.sealing import encrypt
 
-    return f"wrote {encrypt(source, target, _read_key(**key_arguments))}"
+    return f"wrote {encrypt(source, target, read_key(**key_arguments))}"
 
 
-def _read_key(key_file: str | None = None, key_env: str = KEY_VARIABLE) -> str | bytes:
-    """Never from an argument, which other users can see. Nor is an argument quoted, in case it is a key after all."""
-    if key_file is None:
-        if key := os.environ.get(key_env):
-            return key
-        raise Error(f"there is no key; give --key-file, or set {KEY_VARIABLE} or the variable that --key-env names")
-    try:
-        with open(key_file, "rb") as file:
-            return file.read(1024)
-    except OSError as error:
-        raise Error(f"cannot read the --key-file: {error.strerror}") from None
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dagserve", description="Explain, convert and encrypt model files.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
+def add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def add_command(name: str, function: Any, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS)
         command.set_defaults(command=function)
         command.add_argument("source", help="a model's file or folder, or a checkpoint's prefix")
         command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument("--version", metavar="NUMBER", help="the one to take from a folder of versions")
         _add_file_arguments(command)
+        _add_key_arguments(command)
         return command
 
     inspect = add_command("inspect", _inspect, "show what a model holds, and the line that loads it")
     inspect.add_argument("--tensorboard", metavar="DIR", help="also write the TensorFlow graph for TensorBoard")
-    inspect.add_argument("--version", metavar="NUMBER", help="the one to take from a folder of versions")
-    _add_key_arguments(inspect)
 
     convert = add_command("convert", _convert, "write a model in another format, and check it against the source")
     convert.add_argument("target", help="ends in .pb (frozen), .pbtxt, .onnx, .tflite or .plan; none for a SavedModel")
@@ -88,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--precision", choices=PRECISIONS, help="int8 needs --samples")
     convert.add_argument(
         "--samples",
-        type=_read_sample,
+        type=read_sample,
         nargs="+",
         action="extend",
         metavar="FILE",
@@ -109,7 +67,6 @@ def _parser() -> argparse.ArgumentParser:
     encrypt.add_argument("source", help="a model's file or folder, or a checkpoint's prefix")
     encrypt.add_argument("target", help="the sealed file to write")
     _add_key_arguments(encrypt)
-    return parser
 
 
 def _add_file_arguments(command: argparse.ArgumentParser) -> None:
@@ -136,18 +93,7 @@ class _Names(argparse.Action):
     """Gathers names, apart or joined by commas, into `{alias: name}`."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        pairs = (item.strip().rpartition("=") for value in values for item in value.split(",") if item.strip())
-        names = {alias or name.removesuffix(":0"): name for alias, _, name in pairs}
-        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | names)
-
-
-def _read_sample(path: str) -> Any:
-    try:
-        with open(path, "rb") as file:
-            content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else dict(content)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise argparse.ArgumentTypeError(f"{path} is not an .npy or .npz file of plain arrays: {error}") from error
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | read_names(",".join(values)))
 
 
 def _shape(text: str) -> tuple[str, list[int | None]]:
