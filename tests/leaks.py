@@ -25,7 +25,7 @@ def assert_no_leak(work, *shared, collect=True):
                 work()
             after = _levels(shared, collect)
             memory, *references = [(now - then) / RUNS for then, now in zip(before, after, strict=True)]
-            if memory < SMALLEST_OBJECT / 2 and max(map(abs, references)) < 0.5:
+            if memory < SMALLEST_OBJECT / 2 and all(abs(change) < 0.5 for change in references):
                 return
             before = after
     finally:

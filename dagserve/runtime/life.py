@@ -39,6 +39,7 @@ class Life(Door):
         self.closed = False
         self.stand_in: Any = None  # A step that a test has put in this one's place.
         self.overall = Counters()
+        _counted[self.overall] = self
         self.ledger: dict[Counters, Counters] = {}
         self._workers, self._max_pending = workers, max_pending
         self._replaced: list[weakref.ref[Lease]] = []
@@ -66,6 +67,9 @@ class Life(Door):
             # Python would end the thread in the middle of an engine's code, which aborts the process.
             raise Closed(f"{name!r} is closed, as the program is exiting")
         _lives.add(self)
+        for counters in self.ledger.copy():
+            if counters not in _counted:  # Its step was replaced in a body, and has since been dropped.
+                self.ledger.pop(counters, None)
         stand_ins = watch_stand_ins()
         loan = lend_permit()  # Building may need the very pool that this thread belongs to.
         try:
@@ -189,6 +193,7 @@ def _after_fork() -> None:
 
 _exiting = False
 _lives: "weakref.WeakSet[Life]" = weakref.WeakSet()
+_counted: "weakref.WeakValueDictionary[Counters, Life]" = weakref.WeakValueDictionary()
 _entrances: "weakref.WeakSet[Entrance]" = weakref.WeakSet()
 atexit.register(_close_all)
 os.register_at_fork(after_in_child=_after_fork)

@@ -249,3 +249,14 @@ def test_a_shadow_that_fails():
         eventually(lambda: step.stats()["explode"].errors > failures)
 
     assert_no_leak(work, *SHARED)
+
+
+def test_ops_that_a_body_no_longer_names():
+    def work():
+        nonlocal part
+        part = ds.op(same)
+        assert step(TOKEN) is TOKEN
+
+    part = None
+    step = ds.pipeline(lambda x: part(x))
+    assert_no_leak(work, *SHARED)

@@ -204,6 +204,7 @@ class Reloader:
         else:
             self._refuse(None, "gone", ModelError(f"{self._store.label_of(serving)} is gone, and nothing is newer"))
         self._verdicts = {entry: self._verdicts[entry] for entry in entries if entry in self._verdicts}
+        self._reported = {entry: self._reported[entry] for entry in (None, *entries) if entry in self._reported}
         errors, callers_error = [], sys.exception()
         for entry in entries:
             stamp = None

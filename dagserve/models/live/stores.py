@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +53,9 @@ def entries_among(names: Iterable[tuple[str, bool]]) -> list[Entry]:
     return sorted(numbered, reverse=True) or [Entry()]
 
 
-_entries_of = functools.lru_cache(maxsize=256)(entries_among)  # A watcher mostly finds what it found before.
-
-
-def local_entries(path: Path) -> list[Entry]:
+def local_entries(path: Path, among: Callable[..., list[Entry]] = entries_among) -> list[Entry]:
     with contextlib.suppress(OSError), os.scandir(path) as found:
-        return _entries_of(tuple([(each.name, each.is_dir()) for each in found]))
+        return among(tuple([(each.name, each.is_dir()) for each in found]))
     return [Entry()]
 
 
@@ -116,9 +113,10 @@ class LocalStore(Store):
     def __init__(self, path: Path, companions: Sequence[Path]) -> None:
         self.label = str(path)
         self._path, self._companions = path, companions
+        self._among = functools.lru_cache(maxsize=1)(entries_among)  # A watcher mostly finds what it found before.
 
     def entries(self) -> list[Entry]:
-        return local_entries(self._path)
+        return local_entries(self._path, self._among)
 
     def stamp(self, entry: Entry) -> object:
         try:
