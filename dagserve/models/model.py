@@ -108,9 +108,8 @@ class Model(Step[..., Any]):
         """Start, with every signature and version that clients may ask for."""
         self._audience.servers.add(server)
         try:
-            was_running = self._door.share.service is not None
             self.start()
-            if was_running:
+            if self._door.share.service is not None:  # It may have loaded before, or on another thread meanwhile.
                 with self._running() as reloader:
                     reloader.offer()
         except BaseException:

@@ -208,6 +208,15 @@ def test_a_sealed_version_is_inspected(tmp_path, monkeypatch, capsys):
         ds.inspect(tmp_path / "m", key=KEY, tensorboard=tmp_path / "board")
 
 
+def test_the_command_converts_a_sealed_version(tmp_path, monkeypatch):
+    for number in (1, 2):
+        ds.encrypt(adder(tmp_path / "plain", number), tmp_path / "m" / str(number) / "sealed", KEY)
+    monkeypatch.setenv("MY_KEY", KEY)
+    target = tmp_path / "first.onnx"
+    assert main(["convert", str(tmp_path / "m"), str(target), "--version", "1", "--key-env", "MY_KEY"]) == 0
+    assert answer_of(target, key=KEY) == 1
+
+
 def test_encrypting_destroys_nothing(tmp_path, sealed):
     plain, other = tmp_path / "plain" / "model.onnx", adder(tmp_path / "other", 1)
     for source, target, message in [
