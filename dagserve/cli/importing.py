@@ -32,7 +32,10 @@ def import_object(module_name: str, attribute: str, folder: Path) -> Any:
 
 def describe_failure(error: BaseException) -> str:
     """With the last line of the user's own code that it came through."""
-    libraries = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    libraries = [
+        Path(__file__).parents[1],
+        *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
+    ]
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
