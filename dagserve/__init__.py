@@ -3,36 +3,43 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from dagserve import testing
-from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.errors import BatchError, Closed, Error, GraphError, InputError, ModelError, Overloaded
-from dagserve.models.live.options import ReloadEvent
-from dagserve.models.model import Model
-from dagserve.models.sealing import encrypt, generate_key
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.placement import Pool
 from dagserve.runtime.stats import NodeStats
 from dagserve.steps.combinators import each, fallback, switch
-from dagserve.steps.experiment import Experiment
 from dagserve.steps.graph import Graph
 from dagserve.steps.op import op
 from dagserve.steps.pipeline import pipeline
-from dagserve.steps.shadow import shadow
 from dagserve.steps.step import Step
 
 if TYPE_CHECKING:
-    from dagserve import cuda
+    from dagserve import cuda, testing
+    from dagserve.backends.predictor import Predictor, TensorSpec
     from dagserve.models.conversion.convert import convert
     from dagserve.models.inspection.inspect import inspect
+    from dagserve.models.live.options import ReloadEvent
+    from dagserve.models.model import Model
+    from dagserve.models.sealing import encrypt, generate_key
     from dagserve.observe.exporters.prometheus import PrometheusCollector
     from dagserve.observe.exporters.spans import export_spans
     from dagserve.observe.traces.trace import trace
     from dagserve.observe.tuning.tune import tune
     from dagserve.serving.api import asgi, serve
     from dagserve.serving.remote.step import Remote
+    from dagserve.steps.experiment import Experiment
+    from dagserve.steps.shadow import shadow
 else:
-    # Imported on first use: a program that only runs models should not wait for them.
+    # Imported on first use: a program should not wait for the parts that it does without.
     _LAZY = {
+        "Predictor": "dagserve.backends.predictor",
+        "TensorSpec": "dagserve.backends.predictor",
+        "ReloadEvent": "dagserve.models.live.options",
+        "Model": "dagserve.models.model",
+        "encrypt": "dagserve.models.sealing",
+        "generate_key": "dagserve.models.sealing",
+        "Experiment": "dagserve.steps.experiment",
+        "shadow": "dagserve.steps.shadow",
         "convert": "dagserve.models.conversion.convert",
         "inspect": "dagserve.models.inspection.inspect",
         "PrometheusCollector": "dagserve.observe.exporters.prometheus",
@@ -45,11 +52,11 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "cuda":
-            return importlib.import_module("dagserve.cuda")
+        if name in ("cuda", "testing"):
+            return importlib.import_module(f"dagserve.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LAZY[name]), name)
+        return globals().setdefault(name, getattr(importlib.import_module(_LAZY[name]), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -63,6 +63,9 @@ def saved(name):
 TINY, LARGE = partial(dense, 4, 2), partial(dense, 2500, 4000)
 ROWS = {
     "import dagserve, beside numpy": partial(compare, ours=["-c", "import dagserve"], floor=["-c", "import numpy"]),
+    "import dagserve with Model, beside numpy": partial(
+        compare, ours=["-c", "from dagserve import Model"], floor=["-c", "import numpy"]
+    ),
     "dagserve inspect, tiny": command("inspect", TINY, READ),
     "dagserve inspect, 40 MB": command("inspect", LARGE, READ),
     "dagserve encrypt, tiny": command("encrypt", TINY, ENCRYPT, target="sealed"),
