@@ -19,7 +19,7 @@ from dagserve.errors import ModelError
 
 MAX_FILES = 100_000
 SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**23
 _LENGTH = struct.Struct("<I")
 
 FileStamp: TypeAlias = tuple[int, int, int, int]

@@ -26,7 +26,8 @@ _MAGIC = b"DAGSEAL"
 _FORMAT_VERSION = 1
 _HEADER = _MAGIC + bytes([_FORMAT_VERSION])
 _KEY_BYTES = 32
-_SLACK_BYTES = 2**16  # A block may complete a chunk that began in the one before.
+_STEP_BYTES = 2**20  # Decrypting holds the GIL, so it goes in short steps.
+_SLACK_BYTES = 2**16  # A step may complete a chunk that began in the one before.
 
 
 class KeyUnavailable(ModelError):
@@ -118,7 +119,8 @@ def _cipher() -> ModuleType:
 class _Plaintext:
     """Reads a sealed file. What `read` gives is valid until the next call, and an end is an authentic end.
 
-    Storing a block takes as long as decrypting one, so `helper` decrypts the next meanwhile.
+    Storing a block takes as long as decrypting one, so `helper` decrypts the next meanwhile. Blocks are long, as
+    the thread that stores them has to wait for the GIL after each.
     """
 
     def __init__(self, file: BufferedReader, key: Key, helper: Executor) -> None:
@@ -156,14 +158,19 @@ def _decrypted(file: BufferedReader, decryptor: Any, wrong_key: type[ModelError]
     """Each block is valid until the one after the next is asked for."""
     from cryptography.exceptions import InvalidTag
 
-    sealed = memoryview(bytearray(BLOCK_BYTES))
-    buffers = itertools.cycle([memoryview(bytearray(BLOCK_BYTES + _SLACK_BYTES)) for _ in range(2)])
+    block = min(BLOCK_BYTES, os.fstat(file.fileno()).st_size)
+    sealed = memoryview(bytearray(min(block, _STEP_BYTES)))
+    buffers = itertools.cycle([memoryview(bytearray(block + _SLACK_BYTES)) for _ in range(2)])
+    plain, filled = next(buffers), 0
     failure, doubt = wrong_key, "the key is wrong, or "
     try:
         while count := file.readinto(sealed):
-            plain = next(buffers)
-            yield plain[: decryptor.update_into(sealed[:count], plain)]
+            filled += decryptor.update_into(sealed[:count], plain[filled:])
             failure, doubt = ModelError, ""
+            if filled + len(sealed) > block:
+                yield plain[:filled]
+                plain, filled = next(buffers), 0
+        yield plain[:filled]
         yield memoryview(decryptor.finalize())
     except InvalidTag:
         raise failure(f"{doubt}the sealed file is damaged or cut off") from None

@@ -160,7 +160,7 @@ def test_a_missing_or_malformed_key_is_named_and_never_quoted(sealed, key, messa
 
 
 def test_files_of_many_blocks_come_out_as_they_went_in(tmp_path):
-    files = {name: os.urandom(size) for name, size in {"a": 3_500_001, "empty": 0, "ü": 2**21}.items()}
+    files = {name: os.urandom(size) for name, size in {"a": 19_500_001, "empty": 0, "ü": 2**23}.items()}
     (tmp_path / "plain").mkdir()
     for name, content in files.items():
         (tmp_path / "plain" / name).write_bytes(content)
