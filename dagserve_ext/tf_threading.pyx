@@ -12,7 +12,7 @@ from libc.stdlib cimport qsort
 from dagserve_ext.threads cimport now
 
 cdef int FIRST_REST = 64
-cdef int LONGEST_REST = 2048
+cdef int LONGEST_REST = 2048  # Calls, or as many as take a second if those are more.
 cdef double LONGEST_ALONE = 0.02  # Seconds. Longer work is tried on one core only when the others are taken.
 cdef double COSTLY_LOSS = 200e-6  # Seconds.
 cdef double CLEAR_GAIN = 0.9  # More threads must earn the cores that they take from the rest of the program.
@@ -32,8 +32,9 @@ cdef int size_class(size_t elements) noexcept:
 
 
 cdef void rest(Trial* trial) noexcept:
+    cdef int longest = max(LONGEST_REST, <int>(1 / max(trial.medians[<int>trial.best], 1e-6)))
     trial.runs = 0
-    trial.rest = trial.last_rest = min(max(FIRST_REST, 2 * trial.last_rest), LONGEST_REST)
+    trial.rest = trial.last_rest = min(max(FIRST_REST, 2 * trial.last_rest), longest)
 
 
 @cython.final
