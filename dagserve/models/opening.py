@@ -4,6 +4,7 @@ Each format's modules are imported when a model needs them, to keep the time to 
 """
 
 import contextlib
+import ctypes
 import gc
 import threading
 from collections.abc import Iterator, Mapping
@@ -89,8 +90,15 @@ def runnable(file: ModelFile | None, options: ModelOptions) -> Iterator[ModelFil
             runtime.start(options.op_libraries)  # In a process that has lost TensorFlow's threads, Keras would hang.
             with _tracing:
                 _trace(file, options, folder)
-            gc.collect()  # Keras models are cycles, and these weights must go before the session reads its own.
+            _free_what_keras_held()
         yield recognise(folder)
+
+
+def _free_what_keras_held() -> None:
+    """These weights must go before the session reads its own. A Keras model is a cycle, and glibc keeps freed memory."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _trace(file: ModelFile | None, options: ModelOptions, folder: Path) -> None:
