@@ -21,6 +21,8 @@ class Node:
     batch: Batch | None
     is_model: bool
     aside: bool
+    is_elsewhere: bool = False
+    """Whether it runs on other processes, and has as many replicas as keep them busy."""
 
     @property
     def replicas(self) -> int:
@@ -90,7 +92,7 @@ def _remedy(node: Node) -> str:
             f"{waiting} for a thread. If it waits for I/O or releases the GIL, raise the pipeline's workers= or give "
             "it a larger pool=; if it computes in Python, make it quicker or give it a ProcessPoolExecutor as pool=."
         )
-    change = f"raise replicas= above {node.replicas}"
+    change = "give its pool more workers" if node.is_elsewhere else f"raise replicas= above {node.replicas}"
     if batch is None:
         change += ", or set batch= if its rows are independent"
     elif node.fills_batches and not _fusing_is_idle(node):

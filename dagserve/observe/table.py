@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from dagserve.models.building import runs_elsewhere
 from dagserve.models.model import Model
 from dagserve.observe import markup
 from dagserve.observe.advice import Node, advise, find_bottleneck, mean_rows
@@ -33,7 +34,14 @@ class Stats(StepStats):
         stats, answering = cls(found), _answering(root)
         stats.steps = weakref.WeakValueDictionary(steps)
         stats._nodes = [
-            Node(name, found[name], declared(step).get("batch"), isinstance(step, Model), step._door not in answering)
+            Node(
+                name,
+                found[name],
+                declared(step).get("batch"),
+                isinstance(step, Model),
+                step._door not in answering,
+                _fills_its_workers(step),
+            )
             for name, step in steps.items()
             if found[name].calls and not step._keeps_ledger  # A nested pipeline's time is that of its parts.
         ]
@@ -114,3 +122,8 @@ def _row(name: str, stats: NodeStats, share: float | None) -> tuple[str, ...]:
         f"{number(mean_rows(sizes))} (max {max(sizes)})" if sizes else "",
         f"{len(busy)} at {percent(min(busy))} to {percent(max(busy))}" if many else " ".join(map(percent, busy)),
     )
+
+
+def _fills_its_workers(step: Step[..., Any]) -> bool:
+    settings = getattr(step, "settings", None)
+    return settings is not None and settings.replicas is None and runs_elsewhere(settings)

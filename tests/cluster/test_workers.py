@@ -268,6 +268,17 @@ def test_an_error_arrives_as_itself(pool, make):
     assert "raise make()" in str(error.__cause__)
 
 
+def test_a_frozen_error_arrives_too(pool):
+    @dataclasses.dataclass(frozen=True)
+    class Refusal(Exception):
+        why: str
+
+    def refuse():
+        raise Refusal("no")
+
+    assert ds.op(refuse, pool=pool).submit().exception(PATIENCE) == Refusal("no")
+
+
 def test_what_cannot_cross_fails_its_own_call_alone(pool):
     class Trap(Exception):
         def __reduce__(self):
@@ -353,6 +364,12 @@ def test_a_call_whose_deadline_passes_inside_the_executor_never_starts(pool, boa
         assert outcomes(held) == [None] * slots
         list(post.map(["after"] * slots))
     assert board.posters("late") == []
+
+
+def test_the_advice_for_a_queue_is_more_workers(processes):
+    step = ds.op(same, pool=processes)
+    assert sum(step.map([1] * 200)) == 200
+    assert "give its pool more workers" in step.stats().advice[0]
 
 
 def test_serial_keeps_an_op_and_a_model_in_this_process(pool, board, tmp_path):

@@ -83,8 +83,7 @@ class Hosted:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.terms.is_class:
             return self._function(*args, **kwargs)
-        with self._resident.serving(self._function, self.terms) as instance:
-            return instance(*args, **kwargs)
+        return self._resident.serve(self._function, self.terms, lambda instance: instance(*args, **kwargs))
 
     def ask(self, **question: Any) -> Any:
         """Make one call outside any request, and wait for it."""

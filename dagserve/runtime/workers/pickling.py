@@ -176,7 +176,7 @@ def _reduce_array(array: NDArray[Any]) -> Any:
     """For a small array, NumPy's own way costs more than all the rest of a call."""
     if array.dtype.isbuiltin != 1 or array.dtype.kind not in "biufc" or not array.flags.c_contiguous or not array.size:
         return NotImplemented
-    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))
+    return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data))
 
 
 def _keep_if_small(buffers: list[NDArray[np.uint8]], buffer: pickle.PickleBuffer) -> bool:

@@ -6,9 +6,9 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from multiprocessing.util import Finalize
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
@@ -16,6 +16,8 @@ from dagserve.errors import Closed, Error
 from dagserve.runtime.service import logger
 from dagserve.runtime.workers.pickling import Parcel, pack, unpack
 from dagserve_ext.calls import add_note
+
+T = TypeVar("T")
 
 
 class Terms(NamedTuple):
@@ -41,8 +43,8 @@ class Resident:
         self._calls = 0
         self._is_closed = False
 
-    @contextlib.contextmanager
-    def serving(self, function: Callable[..., Any], terms: Terms) -> Iterator[Callable[..., Any]]:
+    def serve(self, function: Callable[..., Any], terms: Terms, use: Callable[[Callable[..., Any]], T]) -> T:
+        """Give `use` an instance, or the function. A generator in a `with` would not let a frozen exception by."""
         with self._turns:
             with self._guard:
                 if self._is_closed:
@@ -52,7 +54,7 @@ class Resident:
             try:
                 if terms.is_class and instance is None:
                     instance = self._build(function, terms)
-                yield function if instance is None else instance
+                return use(function if instance is None else instance)
             finally:
                 with self._guard:
                     self._calls -= 1
@@ -164,10 +166,7 @@ class Order:
                 return reply
             (args, kwargs), classes, _ = unpack(self.arguments)
             known += guest.classes + classes
-            with guest.serving(guest.function, self.terms) as function:
-                if self.deadline is not None and time.monotonic() >= self.deadline:
-                    raise TimeoutError(f"{self.terms.name!r} ran past its deadline, waiting for a worker")
-                reply.outcome = self._pack_result(function(*args, **kwargs), known)
+            reply.outcome = guest.serve(guest.function, self.terms, lambda each: self._run(each, args, kwargs, known))
         except BaseException as error:
             reply.traceback = "".join(traceback.format_exception(error)).rstrip()
             with contextlib.suppress(Exception):
@@ -182,7 +181,12 @@ class Order:
                 _guests[self.token] = _Guest(self.terms)
             return _guests[self.token]
 
-    def _pack_result(self, result: Any, known: Collection[type]) -> Parcel:
+    def _run(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], known: Collection[type]
+    ) -> Parcel:
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            raise TimeoutError(f"{self.terms.name!r} ran past its deadline, waiting for a worker")
+        result = function(*args, **kwargs)
         try:
             parcel = pack(result, known, self.main_by_name)
         except Exception as error:
