@@ -95,7 +95,7 @@ def runnable(file: ModelFile | None, options: ModelOptions) -> Iterator[ModelFil
 
 
 def _free_what_keras_held() -> None:
-    """These weights must go before the session reads its own. A Keras model is a cycle, and glibc keeps freed memory."""
+    """Before the session reads its own weights. A Keras model is a cycle, and glibc keeps freed memory."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
