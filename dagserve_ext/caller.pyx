@@ -6,7 +6,9 @@ from contextvars import ContextVar
 cimport cython
 from cpython.contextvars cimport get_value_no_default
 from cpython.pythread cimport PyThread_get_thread_ident
+from libc.stdint cimport int64_t
 
+from dagserve_ext.clock cimport Timer
 from dagserve_ext.counters cimport Counters
 from dagserve_ext.delivery cimport FutureRequest, LoopRequest
 from dagserve_ext.entrance cimport Entrance, Request
@@ -19,6 +21,8 @@ cdef dict _tracers = {}
 tracers = _tracers
 
 cdef Py_ssize_t MIN_READ_AHEAD = 32
+cdef int64_t QUICK_CALL = 100_000
+cdef int64_t LONGEST_DOZE = 1_000_000
 cdef object _get_running_loop = None  # Importing asyncio is slow, and many programs never need it.
 
 
@@ -161,6 +165,14 @@ cdef class StreamRequest(Request):
         if not stream.ordered:
             stream.outstanding.discard(self)
             stream.queue.append(self)
+        stream.note_finished(self, here)
+
+
+@cython.final
+cdef class Alarm(Timer):
+    cdef Driver waiter
+
+    cdef int fire(self) except -1:
         self.waiter.wake()
 
 
@@ -175,13 +187,24 @@ cdef class Stream:
     cdef object queue  # In order, every request. Otherwise those that have finished,
     cdef set outstanding  # and the rest are here.
     cdef Driver waiter
-    cdef Py_ssize_t window
+    cdef Alarm alarm
+    cdef Py_ssize_t window, unfinished, unseen
 
     def __init__(self, Caller step, calls, bint ordered):
         self.step, self.calls, self.ordered = step, calls, ordered
         self.queue, self.outstanding = deque(), set()
-        self.waiter = new_driver(None, None)
+        self.alarm = Alarm()
+        self.waiter = self.alarm.waiter = new_driver(None, None)
         self.window = 1
+
+    cdef int note_finished(self, Request request, Driver here) except -1:
+        """Quick results are taken some at a time, or the reader and the worker would trade the GIL for each."""
+        self.unfinished -= 1
+        self.unseen += 1
+        if here is None or here.time - request.began > QUICK_CALL or self.unseen >= self.unfinished:
+            self.waiter.wake()
+        elif self.waiter.sleeping and self.alarm.heap is None:
+            request.scope.pool.clock.arm(self.alarm, here.time + LONGEST_DOZE)
 
     cdef Request next_finished(self):
         cdef bint topped_up = False
@@ -193,7 +216,9 @@ cdef class Stream:
             elif self._has_result():
                 return self.queue.popleft()
             elif self.queue or self.outstanding:
+                self.unseen = 0
                 self.waiter.sleep()
+                self.alarm.leave_heap()
             elif self.failure is not None:
                 raise self.failure
             else:
@@ -225,6 +250,7 @@ cdef class Stream:
             else:
                 self.outstanding.add(request)
             entrance.enter(request, args, None, self.step._timeout, self.step._priority, False)
+            self.unfinished += 1
         except Exception as error:
             if self.queue and self.queue[len(self.queue) - 1] is request:
                 self.queue.pop()
