@@ -29,3 +29,12 @@ def test_links_lead_somewhere():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_architecture_page_maps_every_package_and_names_only_what_exists():
+    named = set(re.findall(r"`([\w./]+)`", (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")))
+    package, extension = ROOT / "dagserve", ROOT / "dagserve_ext"
+    packages = {f"{path.parent.relative_to(package)}/" for path in package.glob("*/**/__init__.py")}
+    assert packages <= {name.removeprefix("dagserve/") for name in named}
+    paths = [name for name in named if name.endswith(("/", ".py", ".pyx"))]
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, package, extension))] == []
