@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from dagserve.models.inspection.inspect import inspect
     from dagserve.models.live.options import ReloadEvent
     from dagserve.models.model import Model
-    from dagserve.models.sealing import encrypt, generate_key
+    from dagserve.models.storage.sealing import encrypt, generate_key
     from dagserve.observe.exporters.prometheus import PrometheusCollector
     from dagserve.observe.exporters.spans import export_spans
     from dagserve.observe.traces.trace import trace
@@ -36,8 +36,8 @@ else:
         "TensorSpec": "dagserve.backends.predictor",
         "ReloadEvent": "dagserve.models.live.options",
         "Model": "dagserve.models.model",
-        "encrypt": "dagserve.models.sealing",
-        "generate_key": "dagserve.models.sealing",
+        "encrypt": "dagserve.models.storage.sealing",
+        "generate_key": "dagserve.models.storage.sealing",
         "Experiment": "dagserve.steps.experiment",
         "shadow": "dagserve.steps.shadow",
         "convert": "dagserve.models.conversion.convert",

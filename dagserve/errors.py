@@ -1,11 +1,14 @@
-"""The errors that dagserve raises, and the one way to import an optional package."""
+"""The errors that dagserve raises, its log, and the one way to import an optional package."""
 
 import importlib
+import logging
 from types import ModuleType
 
 from dagserve_ext.errors import BatchError, Closed, Error, GraphError, InputError, ModelError, Overloaded
 
 __all__ = ["BatchError", "Closed", "Error", "GraphError", "InputError", "ModelError", "Overloaded", "import_extra"]
+
+logger = logging.getLogger("dagserve")
 
 
 def import_extra(module: str, extra: str, error: type[Error] = Error) -> ModuleType:

@@ -4,13 +4,15 @@ from collections.abc import Collection, Mapping, Sequence
 
 from dagserve.errors import ModelError
 
+DEFAULT_SIGNATURE = "serving_default"
+
 Names = str | Sequence[str] | Mapping[str, str]
 
 
 def select_signature(present: Collection[str], wanted: str | None) -> str:
     if wanted is None and len(present) == 1:
         return next(iter(present))
-    if (name := wanted or "serving_default") in present:
+    if (name := wanted or DEFAULT_SIGNATURE) in present:
         return name
     problem = f"has no signature {wanted!r}" if wanted else "has several signatures"
     raise ModelError(f"the model {problem}; the choices for signature= are {sorted(present)}")

@@ -1,16 +1,14 @@
 """Recognises a model's format from its content, without importing any engine."""
 
-import contextlib
 import enum
-import itertools
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import attrs
 
-from dagserve.backends.wire import FileBytes, read_fields
+from dagserve.backends import sniffing
+from dagserve.backends.wire import FileBytes
 from dagserve.errors import ModelError
 
 SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
@@ -49,6 +47,12 @@ _FORMAT_BY_FIRST_WORD = {
     **dict.fromkeys(["meta_info_def", "graph_def"], Format.CHECKPOINT),
     **dict.fromkeys(["saved_model_schema_version", "meta_graphs"], Format.SAVED_MODEL),
 }
+_BINARY_TESTS = (
+    (Format.SAVED_MODEL, sniffing.is_saved_model),
+    (Format.CHECKPOINT, sniffing.is_meta_graph),
+    (Format.GRAPH_DEF, sniffing.is_graph),
+    (Format.ONNX, sniffing.is_onnx),
+)
 _EXPORT = "export the model to ONNX"
 _KNOWN_STRANGERS = {
     rb"DAGSEAL": "encrypted; ds.Model and ds.inspect open it, given key=",
@@ -203,9 +207,9 @@ def _recognise_file(path: Path) -> ModelFile:
         first_word = re.match(r"(?:\s|#[^\n]*+)*+(\w+)\s*[:{<]", decode_text(content[: 16 * _HEAD_BYTES]))
         if first_word and first_word[1] in _FORMAT_BY_FIRST_WORD:
             return ModelFile(_FORMAT_BY_FIRST_WORD[first_word[1]], path, is_text=True)
-        message = _Message(content, 0, len(content))
+        span = sniffing.Span(content, 0, len(content))
         for model_format, matches in _BINARY_TESTS:
-            if matches(message):
+            if matches(span):
                 return ModelFile(model_format, path)
     for magic, what in _KNOWN_STRANGERS.items():
         if re.match(magic, head, re.S):
@@ -227,52 +231,3 @@ def _recognise_archive(path: Path) -> ModelFile:
     if any(name.endswith("data.pkl") for name in names):
         raise ModelError(f"{path.name} is a PyTorch file; export the model to ONNX")
     raise ModelError(f"{path.name} is a zip archive of {', '.join(names[:5])}; unpack it first")
-
-
-@attrs.frozen
-class _Message:
-    """A span of a file, read as a protobuf of unknown type. A span that is cut short still shows its first fields."""
-
-    content: FileBytes
-    start: int
-    stop: int
-
-    def field(self, number: int) -> "_Message | int | None":
-        with contextlib.suppress(ValueError, IndexError):
-            for found, value in itertools.islice(read_fields(self.content, range(self.start, self.stop)), 16):
-                if found == number and isinstance(value, int):
-                    return value
-                if found == number and isinstance(value, range):
-                    return _Message(self.content, value.start, min(value.stop, self.stop))
-        return None
-
-    def has(self, number: int, test: "Callable[[_Message], object]") -> bool:
-        child = self.field(number)
-        return isinstance(child, _Message) and bool(test(child))
-
-    def is_name(self) -> bool:
-        return bool(re.fullmatch(rb"[\w.][\w./>:-]*", self.content[self.start : min(self.stop, self.start + 256)]))
-
-
-def _is_graph(message: _Message) -> bool:
-    return message.has(1, lambda node: node.has(1, _Message.is_name) and node.has(2, _Message.is_name))
-
-
-def _is_meta_graph(message: _Message) -> bool:
-    return message.has(2, _is_graph)
-
-
-def _is_saved_model(message: _Message) -> bool:
-    return message.has(2, _is_meta_graph)
-
-
-def _is_onnx(message: _Message) -> bool:
-    return message.field(1) in range(1, 100) and isinstance(message.field(7), _Message)  # A version, and a graph.
-
-
-_BINARY_TESTS = (
-    (Format.SAVED_MODEL, _is_saved_model),
-    (Format.CHECKPOINT, _is_meta_graph),
-    (Format.GRAPH_DEF, _is_graph),
-    (Format.ONNX, _is_onnx),
-)

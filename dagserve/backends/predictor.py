@@ -1,17 +1,20 @@
 """The interface between a model node and the engine that runs it."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+Shape: TypeAlias = tuple[int | None, ...] | None
 
-def _as_shape(shape: Sequence[int | None] | None) -> tuple[int | None, ...] | None:
-    return None if shape is None else tuple(shape)
+
+def as_shape(sizes: Iterable[int | None] | None) -> Shape:
+    """Many formats write a free axis as -1."""
+    return None if sizes is None else tuple(None if size is None or size < 0 else int(size) for size in sizes)
 
 
 @attrs.frozen
@@ -19,7 +22,7 @@ class TensorSpec:
     """One input or output. `None` stands for a free axis, or for a shape of unknown rank. Strings have dtype object."""
 
     dtype: np.dtype[Any] = attrs.field(converter=np.dtype)
-    shape: tuple[int | None, ...] | None = attrs.field(default=None, converter=_as_shape)
+    shape: Shape = attrs.field(default=None, converter=as_shape)
 
 
 class Predictor(abc.ABC):

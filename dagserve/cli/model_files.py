@@ -21,7 +21,7 @@ def _convert(shapes: Sequence[Any] = (), **arguments: Any) -> Any:
 
 
 def _encrypt(source: str, target: str, **key_arguments: str) -> str:
-    from dagserve.models.sealing import encrypt
+    from dagserve.models.storage.sealing import encrypt
 
     return f"wrote {encrypt(source, target, read_key(**key_arguments))}"
 

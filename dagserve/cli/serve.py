@@ -15,8 +15,7 @@ from dagserve.cli.importing import describe_failure
 from dagserve.cli.printing import show
 from dagserve.cli.reading import take_token
 from dagserve.cli.settings import SERVER, Settings, add_flags, merged, rivals_among
-from dagserve.errors import Error
-from dagserve.runtime.service import logger
+from dagserve.errors import Error, logger
 from dagserve.serving import api
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ streams and events are never destroyed: they go back to their device for reuse.
 
 import contextlib
 import inspect
-import logging
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dagserve.cuda.driver import CudaError
+from dagserve.errors import logger
 from dagserve_ext.streams import LaneCore, here
 
 if TYPE_CHECKING:
@@ -21,8 +21,6 @@ NON_BLOCKING = 1
 CLOSE_SECONDS = 5.0
 _POLL_SECONDS = 0.0002
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-
-_logger = logging.getLogger("dagserve")
 
 
 class Lane(LaneCore):
@@ -47,7 +45,7 @@ class Lane(LaneCore):
     def finish(self, release: Callable[[], None]) -> None:
         """End a replica: wait for its work, call `release` inside the lane, and give the lane back."""
         if not self._settles():
-            _logger.warning("work on %s is still running, so what it uses is left open", self.device.name)
+            logger.warning("work on %s is still running, so what it uses is left open", self.device.name)
             self.device.abandoned.append(release)
             return
         try:

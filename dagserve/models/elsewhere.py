@@ -15,7 +15,7 @@ from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.versions import best_candidate
 from dagserve.models.loading import LoadedModel
 from dagserve.models.options import ModelOptions, explained
-from dagserve.models.sealing import read_key
+from dagserve.models.storage.sealing import read_key
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.devices import gpus_among
 from dagserve.runtime.service import Service

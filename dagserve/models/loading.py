@@ -9,14 +9,13 @@ from typing import Any
 
 import attrs
 
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.device_binder import DeviceBinder
 from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.errors import Error, ModelError
 from dagserve.models.options import ModelOptions, explained
 from dagserve.runtime.devices import gpus_among, spread
 from dagserve_ext.signature import Binder, Runner
-
-DEFAULT_SIGNATURE = "serving_default"
 
 
 @attrs.frozen(eq=False)

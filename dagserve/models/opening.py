@@ -13,14 +13,16 @@ from typing import Any
 
 import attrs
 
+from dagserve.backends.choices import DEFAULT_SIGNATURE
+from dagserve.backends.cpu import cores
 from dagserve.backends.formats import Format, ModelFile, checkpoint_prefix, recognise
 from dagserve.backends.predictor import Predictor
 from dagserve.backends.tensorflow import runtime
 from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor
 from dagserve.backends.tensorflow.signatures import load_all_signatures
 from dagserve.errors import ModelError
-from dagserve.models.locations import temporary_folder
 from dagserve.models.options import ModelOptions
+from dagserve.models.storage.locations import temporary_folder
 
 KERAS = frozenset({Format.KERAS_H5, Format.KERAS_ZIP})
 GRAPHS = frozenset({Format.SAVED_MODEL, Format.CHECKPOINT, Format.GRAPH_DEF})
@@ -51,7 +53,7 @@ def find_file(options: ModelOptions) -> ModelFile | None:
         file = recognise(options.source)
     for name, formats in _ONLY_FOR.items():
         applies = file.format in formats if file else name == "signature"
-        if getattr(options, name) not in (None, False, "serving_default") and not applies:
+        if getattr(options, name) not in (None, False, DEFAULT_SIGNATURE) and not applies:
             raise ModelError(f"{name}= does not apply to this {file.format.value if file else 'live model'}")
     return file
 
@@ -144,7 +146,7 @@ def open_file(
             outputs=options.outputs,
             providers=options.providers,
             op_libraries=options.op_libraries,
-            threads=options.threads or max(1, runtime.cores() - replicas + 1),  # One pool, which each caller joins.
+            threads=options.threads or max(1, cores() - replicas + 1),  # One pool, which each caller joins.
             encode_strings=encode_strings,
         )
     if file.format is Format.TFLITE:
@@ -156,7 +158,7 @@ def open_file(
             inputs=options.inputs,
             outputs=options.outputs,
             dequantize=options.dequantize,
-            threads=options.threads or max(1, runtime.cores() // replicas),  # A pool for each replica.
+            threads=options.threads or max(1, cores() // replicas),  # A pool for each replica.
         )
     if all_signatures and file.format is Format.SAVED_MODEL:
         return load_all_signatures(file, graph_options(options))

@@ -11,7 +11,7 @@ import attrs
 
 from dagserve.backends.predictor import Predictor
 from dagserve.errors import Error, ModelError
-from dagserve.models.locations import absolute
+from dagserve.models.storage.locations import absolute
 from dagserve.runtime.checks import optional_positive_int
 from dagserve.runtime.devices import as_devices
 

@@ -11,7 +11,7 @@ from dagserve.models.building import runs_elsewhere
 from dagserve.models.model import Model
 from dagserve.observe import markup
 from dagserve.observe.advice import Node, advise, find_bottleneck, mean_rows
-from dagserve.observe.settings import declared
+from dagserve.observe.declared import declared
 from dagserve.observe.text import duration, number, percent, plain_table, printable
 from dagserve.runtime.life import Life
 from dagserve.runtime.stats import NodeStats

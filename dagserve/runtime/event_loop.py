@@ -10,7 +10,8 @@ from contextvars import Context
 from typing import Any
 
 from dagserve.errors import Closed
-from dagserve.runtime.service import Deadline, Lease, Service, Share
+from dagserve.runtime.deadline import Deadline
+from dagserve.runtime.service import Lease, Service, Share
 from dagserve_ext.deadlock import is_shared_loop_thread, mark_shared_loop_thread
 from dagserve_ext.invocation import Invocation
 from dagserve_ext.mailbox import mailbox_of

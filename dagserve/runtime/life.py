@@ -12,8 +12,9 @@ from typing import Any
 
 from dagserve.errors import Closed
 from dagserve.runtime import service
+from dagserve.runtime.deadline import CLOSE_TIMEOUT, Deadline
 from dagserve.runtime.futures import settle
-from dagserve.runtime.service import CLOSE_TIMEOUT, Deadline, Lease, Share, stop_pool
+from dagserve.runtime.service import Lease, Share, stop_pool
 from dagserve_ext.bindings import Bindings
 from dagserve_ext.caching import outdate_all
 from dagserve_ext.caller import Door

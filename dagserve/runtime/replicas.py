@@ -7,9 +7,11 @@ from typing import Any
 
 import attrs
 
+from dagserve.errors import logger
 from dagserve.runtime.batch import Batch
+from dagserve.runtime.deadline import Deadline
 from dagserve.runtime.placement import Placement
-from dagserve.runtime.service import Deadline, Service, logger, stop_pool
+from dagserve.runtime.service import Service, stop_pool
 from dagserve_ext.batcher import Batcher
 from dagserve_ext.calls import add_note
 from dagserve_ext.gate import Gate

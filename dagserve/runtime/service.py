@@ -1,6 +1,5 @@
 """The running state that a step's users share, and the counted leases that keep it open."""
 
-import logging
 import os
 import sys
 import threading
@@ -11,37 +10,16 @@ from typing import Any
 
 import attrs
 
-from dagserve.errors import GraphError
+from dagserve.errors import GraphError, logger
 from dagserve.graph.tracing import calls_go_to
+from dagserve.runtime.deadline import CLOSE_TIMEOUT, Deadline
 from dagserve_ext.bindings import Bindings
 from dagserve_ext.caller import tracers
 from dagserve_ext.invocation import forget_calling_op
 from dagserve_ext.pool import WorkerPool, forget_drivers
 from dagserve_ext.threads import Crew, forget_line
 
-logger = logging.getLogger("dagserve")
-
-CLOSE_TIMEOUT = 5.0
-_GRACE = 0.1  # Even past a deadline, idle threads get this long to end.
 _LONGEST_PAUSE = 0.02
-
-
-@attrs.frozen
-class Deadline:
-    at: float
-
-    @classmethod
-    def after(cls, seconds: float | None) -> "Deadline":
-        return cls(
-            time.monotonic()
-            + (threading.TIMEOUT_MAX / 2 if seconds is None else min(seconds, threading.TIMEOUT_MAX / 2))
-        )
-
-    def left(self) -> float:
-        return max(self.at - time.monotonic(), 0.0)
-
-    def grace(self) -> float:
-        return max(self.left(), _GRACE)
 
 
 def stop_pool(pool: WorkerPool, deadline: Deadline) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 import numpy as np
 
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.predictor import TensorSpec
-from dagserve.models.loading import DEFAULT_SIGNATURE
 from dagserve.models.model import Model
 from dagserve.serving.faults import Fault
 from dagserve.serving.formed_calls import (

@@ -1,7 +1,6 @@
 """What a client is told of an error."""
 
-from dagserve.errors import Closed, InputError, Overloaded
-from dagserve.runtime.service import logger
+from dagserve.errors import Closed, InputError, Overloaded, logger
 from dagserve_ext.faults import Fault, Status
 from dagserve_ext.routing import NotOffered
 

@@ -11,9 +11,8 @@ import attrs
 import numpy as np
 
 from dagserve.backends.predictor import TensorSpec
-from dagserve.errors import Error, ModelError
+from dagserve.errors import Error, ModelError, logger
 from dagserve.graph.spec import GraphSpec, NodeSpec
-from dagserve.runtime.service import logger
 from dagserve.serving.faults import Fault
 from dagserve.serving.tensors import STRINGS, Tensor
 from dagserve.steps.combinators import Each, Switch

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dagserve.models.loading import DEFAULT_SIGNATURE
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.serving.endpoint import Endpoint
 from dagserve.serving.faults import Fault, Status
 from dagserve.steps.step import Step

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from dagserve.models.loading import DEFAULT_SIGNATURE
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.models.model import Model
 from dagserve.models.offers import Offer, Signature
 from dagserve.serving.endpoint import PREDICT, Answer, Endpoint, Inference

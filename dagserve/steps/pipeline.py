@@ -11,9 +11,9 @@ import attrs
 
 from dagserve.graph.bytecode import function_of
 from dagserve.graph.compiling import compile_plan
+from dagserve.graph.rebinding import watch_names
 from dagserve.graph.spec import GraphSpec, Place
 from dagserve.graph.tracing import cycle_message, parameters_of, trace
-from dagserve.graph.watching import watch_names
 from dagserve.runtime.checks import optional_positive_int
 from dagserve.runtime.service import Cycle, Service
 from dagserve.steps.decorated import Decorated, declared_length, name_of

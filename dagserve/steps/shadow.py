@@ -7,7 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import attrs
 
-from dagserve.runtime.service import Deadline, Service, logger, stop_pool
+from dagserve.errors import logger
+from dagserve.runtime.deadline import Deadline
+from dagserve.runtime.service import Service, stop_pool
 from dagserve.steps.combinators import Alias, Combinator
 from dagserve.steps.op import as_step
 from dagserve.steps.step import Step

@@ -10,10 +10,11 @@ import attrs
 from dagserve.errors import import_extra
 from dagserve.graph.spec import GraphSpec
 from dagserve.runtime.checks import check_number
+from dagserve.runtime.deadline import CLOSE_TIMEOUT
 from dagserve.runtime.devices import around
 from dagserve.runtime.futures import CallFuture
 from dagserve.runtime.life import Life, watch_stand_ins
-from dagserve.runtime.service import CLOSE_TIMEOUT, Lease, Service
+from dagserve.runtime.service import Lease, Service
 from dagserve.runtime.stats import NodeStats
 from dagserve.steps.views import StepStats, Viewable, make_stats, unique_names
 from dagserve_ext.caller import Caller, is_serial

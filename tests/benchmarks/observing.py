@@ -17,7 +17,7 @@ import dagserve as ds
 from dagserve.observe.tuning.result import describe
 from dagserve.observe.tuning.traffic import drive
 from dagserve.observe.tuning.variants import Variants
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 from tests.benchmarks.face_cascade import EXAMPLES, IMAGES
 from tests.benchmarks.harness import Result, costs, duration, interleave
 from tests.checkout import CORPUS

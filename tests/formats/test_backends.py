@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import dagserve as ds
 from dagserve.models.conversion import cache as conversion_cache
-from dagserve.models.files import FileSet
+from dagserve.models.storage.files import FileSet
 from tests.checkout import python
 from tests.formats import builders
 from tests.formats.builders import WEIGHTS, assert_close, dense_answer

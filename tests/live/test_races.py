@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dagserve as ds
-from dagserve.models.live.listing import Remote
+from dagserve.models.live.downloads.file_system import FileSystem
 from tests.checkout import python
 from tests.live.support import OFTEN, PATIENCE, Scripted, answer, answer_of, put, scripted
 
@@ -137,7 +137,7 @@ def test_a_kept_refusal_holds_no_version(tmp_path, events):
 
 
 def test_a_download_that_loses_files_is_not_remembered(tmp_path, monkeypatch):
-    download = Remote.download
+    download = FileSystem.download
 
     def lose(remote, file, target, on_progress):
         shutil.rmtree(target.parent, ignore_errors=True)
@@ -145,7 +145,7 @@ def test_a_download_that_loses_files_is_not_remembered(tmp_path, monkeypatch):
 
     put(scripted(tmp_path, 1) / "1" / "vocabulary", "cat")
     with monkeypatch.context() as patch:
-        patch.setattr(Remote, "download", lose)
+        patch.setattr(FileSystem, "download", lose)
         with pytest.raises(ds.ModelError, match="removed from the cache"):
             answer_of(tmp_path.as_uri(), backend=Scripted)
     assert answer_of(tmp_path.as_uri(), backend=Scripted) == 1
@@ -154,7 +154,7 @@ def test_a_download_that_loses_files_is_not_remembered(tmp_path, monkeypatch):
 def test_the_copy_for_a_rollback_outlasts_the_start_of_the_exit(tmp_path):
     script = """
 import atexit, sys, pathlib, dagserve as ds
-from dagserve.models.files import FileSet
+from dagserve.models.storage.files import FileSet
 from dagserve.models.live.keepsake import Keepsake
 def restore():
     with keepsake.restored() as path:

@@ -13,9 +13,9 @@ import pytest
 import dagserve as ds
 from dagserve.backends import wire
 from dagserve.backends.onnx.file import read_onnx
-from dagserve.models.files import FileSet
 from dagserve.models.live import versions as versions_module
 from dagserve.models.live.stores import LocalStore
+from dagserve.models.storage.files import FileSet
 from tests.checkout import python
 from tests.formats.builders import WEIGHTS, dense_saved_model
 from tests.live.support import OFTEN, PATIENCE, Scripted, X, adder, answer, publish, put, scripted, versions

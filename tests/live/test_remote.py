@@ -10,8 +10,8 @@ import pytest
 import s3fs
 
 import dagserve as ds
-from dagserve.models.live import mirror
-from dagserve.models.live.urls import Url
+from dagserve.models.live.downloads import mirror
+from dagserve.models.live.downloads.urls import Url
 from tests.checkout import python
 from tests.formats import builders
 from tests.live.servers import Web, s3_server
@@ -49,6 +49,13 @@ def test_a_version_at_a_url_converts(web, tmp_path_factory):
     versions(web.folder / "adder", 1, 2)
     result = ds.convert(f"{web.url}/adder", tmp_path_factory.mktemp("converted") / "m.onnx", version=1)
     assert answer_of(result.target) == 1
+
+
+def test_a_look_at_the_cache_in_place_of_a_remote_that_is_down_says_so(web, warnings):
+    adder(web.folder / "m.onnx", 1)
+    assert answer_of(url := f"{web.url}/m.onnx") == 1
+    web.stop()
+    assert list(ds.inspect(url).inputs) == ["x"] and "in the cache" in warnings()[0]
 
 
 def test_files_archives_and_sealed_files_load_by_url(web, cache):
@@ -171,7 +178,7 @@ def test_an_index_page_cannot_lead_outside_its_folder(web, cache):
 
 
 def test_old_copies_are_removed_but_not_one_that_serves(web, cache, monkeypatch):
-    monkeypatch.setattr(mirror, "_IN_USE_SECONDS", 0)
+    monkeypatch.setattr(mirror, "IN_USE_SECONDS", 0)
     assert answer_of(f"{web.url}/{versions(web.folder / 'm', 1).name}", version=1) == 1
     for number in range(2, 10):
         assert answer_of(f"{web.url}/{versions(web.folder / 'm', number).name}") == number

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import dagserve as ds
-from dagserve.models.sealing import unsealed
+from dagserve.models.storage.sealing import unsealed
 
 SAMPLE = Path(__file__).with_name("adder.v1.sealed")
 KEY = bytes(range(32))

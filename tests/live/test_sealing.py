@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import dagserve as ds
 from dagserve.cli import main
-from dagserve.models import sealing, secrecy
+from dagserve.models.storage import in_memory, sealing
 from tests.checkout import python
 from tests.formats import builders
 from tests.live.support import OFTEN, Scripted, adder, answer, answer_of, scripted
@@ -106,10 +106,10 @@ def test_the_search_for_plaintext_finds_that_of_a_plain_model(tmp_path, leaks):
 
 
 def test_only_the_loading_thread_has_its_temporary_files_moved(temporary, memory):
-    with secrecy.secret(), ThreadPoolExecutor(1) as other:
-        assert (secrecy.is_secret(), Path(tempfile.mkdtemp()).is_relative_to(memory)) == (True, True)
-        assert other.submit(lambda: (secrecy.is_secret(), tempfile.gettempdir())).result() == (False, str(temporary))
-    assert (secrecy.is_secret(), tempfile.tempdir, list(memory.iterdir())) == (False, str(temporary), [])
+    with in_memory.secret(), ThreadPoolExecutor(1) as other:
+        assert (in_memory.is_secret(), Path(tempfile.mkdtemp()).is_relative_to(memory)) == (True, True)
+        assert other.submit(lambda: (in_memory.is_secret(), tempfile.gettempdir())).result() == (False, str(temporary))
+    assert (in_memory.is_secret(), tempfile.tempdir, list(memory.iterdir())) == (False, str(temporary), [])
 
 
 def test_a_working_folder_on_disk_is_refused(tmp_path, monkeypatch):
@@ -120,9 +120,10 @@ def test_a_working_folder_on_disk_is_refused(tmp_path, monkeypatch):
 
 
 def test_what_a_killed_process_left_in_memory_is_removed(memory):
-    python("-c", "import os, tempfile, dagserve.models.secrecy as s\nwith s.secret(): tempfile.mkstemp(); os._exit(0)")
+    killed = "with in_memory.secret(): tempfile.mkstemp(); os._exit(0)"
+    python("-c", f"import os, tempfile\nfrom dagserve.models.storage import in_memory\n{killed}")
     (left,) = memory.iterdir()
-    with secrecy.secret():
+    with in_memory.secret():
         tempfile.gettempdir()
         assert not left.exists()
 

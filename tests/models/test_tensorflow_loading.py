@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from dagserve.backends.predictor import TensorSpec
-from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor
 from dagserve.errors import ModelError
 from tests.models import builders
 from tests.models.builders import DENSE_ANSWER, ROWS, WEIGHTS, frozen, graph_saved_as, new_session, tf, v1
@@ -174,14 +173,6 @@ def test_a_text_graph_from_windows(tmp_path, encoding):
     (tmp_path / "graph.pb").write_text(text[: text.index("tensor_content")], encoding)
     with pytest.raises(ModelError, match="damaged or truncated"):
         loaded(tmp_path / "graph.pb")
-
-
-def test_a_graph_in_memory(tmp_path):
-    data = frozen(tmp_path, lambda x: x @ WEIGHTS + 1).read_bytes()
-    predictor = TensorFlowPredictor.from_graph_def(data, GraphOptions(inputs={"a": "x:0"}, outputs={"b": "y:0"}))
-    assert (list(predictor.inputs), list(predictor.outputs)) == (["a"], ["b"])
-    np.testing.assert_array_equal(predictor.predict(ROWS), [DENSE_ANSWER])
-    predictor.close()
 
 
 def test_likely_inputs_and_outputs(tmp_path):

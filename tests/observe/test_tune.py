@@ -10,10 +10,10 @@ import pytest
 
 import dagserve as ds
 from dagserve.observe.answers import agree
-from dagserve.observe.settings import declared
+from dagserve.observe.declared import declared
 from dagserve.observe.tuning import bench, search, traffic
 from dagserve.observe.tuning.variants import axes_of
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 from tests.core.support import Boom, Hold, as_class, chain, double, explode, same
 from tests.formats import builders
 from tests.observe.support import AWKWARD, ESCAPED, UNPRINTABLE, Doubler, Page, hints

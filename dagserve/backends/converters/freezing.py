@@ -8,10 +8,9 @@ from typing import Any
 import attrs
 
 from dagserve.backends.formats import ModelFile
-from dagserve.backends.predictor import TensorSpec
+from dagserve.backends.predictor import Shape, TensorSpec
 from dagserve.backends.tensorflow import runtime, state
 from dagserve.backends.tensorflow.describing import recorded_shape
-from dagserve.backends.tensorflow.dtypes import Shape
 from dagserve.backends.tensorflow.endpoints import Endpoints, choose_endpoints, choose_signature
 from dagserve.backends.tensorflow.files import StoredGraph
 from dagserve.backends.tensorflow.graph import Graph, Tensor

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.converters.freezing import FrozenGraph, import_tensorflow
 from dagserve.backends.formats import ModelFile
 from dagserve.backends.tensorflow import protos
@@ -55,7 +56,7 @@ def write_saved_model(frozen: FrozenGraph, target: Path) -> None:
         )
         signature = tf.compat.v1.saved_model.predict_signature_def(inputs, outputs)
         builder = tf.compat.v1.saved_model.Builder(str(target))
-        builder.add_meta_graph_and_variables(session, ["serve"], {"serving_default": signature})
+        builder.add_meta_graph_and_variables(session, ["serve"], {DEFAULT_SIGNATURE: signature})
         builder.save()
 
 

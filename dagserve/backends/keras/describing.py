@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dagserve.backends.description import SignatureInfo, TensorInfo
 from dagserve.backends.keras.names import stable_names
+from dagserve.backends.predictor import Shape
+from dagserve.backends.tensor_info import SignatureInfo, TensorInfo
 
 _KEEP_SHAPE = {"Activation", "BatchNormalization", "Dropout", "LayerNormalization", "LeakyReLU", "ReLU", "Softmax"}
 _GLOBAL_POOLING = re.compile(r"Global\w+Pooling\dD")
 _CONVOLUTION = re.compile(r"(?:Separable)?Conv(\d)D(?:Transpose)?")
 _RECURRENT = {"GRU", "LSTM", "SimpleRNN"}
-
-Shape = tuple[int | None, ...] | None
 
 
 def describe_config(config: dict[str, Any]) -> SignatureInfo:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import attrs
 
-from dagserve.backends.description import TensorInfo
+from dagserve.backends.tensor_info import TensorInfo
 from dagserve.errors import ModelError, import_extra
 
 Suffix = Literal[".keras", ".h5", ".weights.h5"]

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dagserve.backends.choices import select_signature
+from dagserve.backends.choices import DEFAULT_SIGNATURE, select_signature
 from dagserve.backends.keras.names import stable_names
 from dagserve.backends.tensorflow.describing import count_operations
 from dagserve.errors import ModelError, import_extra
@@ -97,7 +97,7 @@ def _describe_call(tf: Any, source: Any, signature: str | None, samples: Sequenc
     if hasattr(source, "signatures") and not hasattr(source, "layers"):  # From `tf.saved_model.load`.
         source = source.signatures[select_signature(list(source.signatures), signature)]
     elif signature is not None:
-        select_signature(["serving_default"], signature)
+        select_signature([DEFAULT_SIGNATURE], signature)
     if hasattr(source, "count_params"):
         return _keras_call(tf, source, samples)
     if isinstance(source, tf.Module) and callable(source):

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagserve.backends.choices import Names, select_inputs, select_outputs, select_signature
-from dagserve.backends.description import TensorInfo
 from dagserve.backends.litert.file import Entry, TfliteFile, read_tflite
 from dagserve.backends.predictor import Predictor, TensorSpec
+from dagserve.backends.tensor_info import TensorInfo
 from dagserve.errors import InputError, ModelError, import_extra
 
 # Waking a second thread costs more than all the work of a small model on a small input.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import attrs
 
-from dagserve.backends.description import TensorInfo
+from dagserve.backends.tensor_info import TensorInfo
 from dagserve.backends.wire import FileBytes, Message
 from dagserve.errors import ModelError
 

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagserve.backends.choices import Names, select_inputs, select_outputs
-from dagserve.backends.description import TensorInfo
 from dagserve.backends.onnx.file import OnnxFile, read_onnx
 from dagserve.backends.predictor import Predictor, TensorSpec
+from dagserve.backends.tensor_info import TensorInfo
 from dagserve.errors import InputError, ModelError, import_extra
 
 Provider = str | tuple[str, Mapping[str, Any]]

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from typing import Any
 
-from dagserve.backends.description import SignatureInfo, TensorInfo
+from dagserve.backends.predictor import Shape
+from dagserve.backends.tensor_info import SignatureInfo, TensorInfo
 from dagserve.backends.tensorflow import runtime, state
-from dagserve.backends.tensorflow.dtypes import Shape, shape_of
+from dagserve.backends.tensorflow.dtypes import shape_of
 from dagserve.backends.tensorflow.endpoints import (
     Endpoint,
     Endpoints,

@@ -1,13 +1,12 @@
 """TensorFlow's data types and shapes in NumPy's terms."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from dagserve.backends.predictor import Shape, as_shape
 from dagserve.backends.tensorflow.protos import Message, data_type_name
 from dagserve.errors import ModelError, import_extra
-
-Shape: TypeAlias = tuple[int | None, ...] | None
 
 # Quantised types are their stored integers.
 _IN_NUMPY = {
@@ -32,4 +31,4 @@ def numpy_dtype(data_type: int, tensor_name: str) -> np.dtype[Any]:
 
 def shape_of(shape: Message) -> Shape:
     """A TensorShapeProto as a tuple, with None for what is unknown."""
-    return None if shape.unknown_rank else tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
+    return None if shape.unknown_rank else as_shape(dim.size for dim in shape.dim)

@@ -6,7 +6,9 @@ from typing import TypeAlias
 
 import attrs
 
-from dagserve.backends.tensorflow.dtypes import Shape, shape_of
+from dagserve.backends.choices import DEFAULT_SIGNATURE
+from dagserve.backends.predictor import Shape
+from dagserve.backends.tensorflow.dtypes import shape_of
 from dagserve.backends.tensorflow.graph import PLACEHOLDERS, Graph, Tensor, attribute, listed
 from dagserve.backends.tensorflow.protos import Message, data_type_name
 from dagserve.backends.tensorflow.state import VARIABLES
@@ -48,8 +50,8 @@ def choose_signature(meta_graph: Message, name: str | None, *, required: bool) -
         if name not in choices:
             raise ModelError(f"there is no signature {name!r}; the signatures are: {listed(choices)}")
         return name
-    if "serving_default" in choices:
-        return "serving_default"
+    if DEFAULT_SIGNATURE in choices:
+        return DEFAULT_SIGNATURE
     if len(choices) > 1 and required:
         raise ModelError(f"there are several signatures; pass signature= as one of {listed(choices)}")
     return next(iter(choices)) if len(choices) == 1 else None

@@ -15,17 +15,10 @@ from dagserve.errors import ModelError
 
 @attrs.frozen
 class StoredGraph:
-    """A MetaGraphDef (a bare GraphDef is wrapped in one), and the file that it came from, if any."""
+    """A MetaGraphDef (a bare GraphDef is wrapped in one), and the file that it came from."""
 
     meta_graph: Message
-    file: ModelFile | None = None
-
-    @classmethod
-    def from_graph_def(cls, data: bytes) -> "StoredGraph":
-        """Wrap a serialised GraphDef."""
-        meta_graph = protos.new("MetaGraphDef")
-        protos.parse_into(meta_graph.graph_def, data)
-        return cls(meta_graph)
+    file: ModelFile
 
     @classmethod
     def read(cls, file: ModelFile, tags: Collection[str] | None = None) -> "StoredGraph":
@@ -40,7 +33,7 @@ class StoredGraph:
 
     def assets(self) -> dict[str, Path]:
         """The path of each asset, by the tensor that takes it."""
-        if self.file is None or self.file.format is not Format.SAVED_MODEL:
+        if self.file.format is not Format.SAVED_MODEL:
             return {}
         assets = list(self.meta_graph.asset_file_def)
         if not assets and "saved_model_assets" in self.meta_graph.collection_def:
@@ -52,12 +45,12 @@ class StoredGraph:
         """The prefix of the checkpoint to restore `variables` from, after a check that its files are there."""
         if checkpoint is not None:
             prefix = checkpoint_prefix(checkpoint)
-        elif self.file is not None and self.file.format is Format.SAVED_MODEL:
+        elif self.file.format is Format.SAVED_MODEL:
             prefix = self.file.path.parent / "variables" / "variables"
-        elif self.file is not None and self.file.format is Format.CHECKPOINT:
+        elif self.file.format is Format.CHECKPOINT:
             prefix = _prefix_for_meta_graph(self.file.path)
         else:
-            nearby = checkpoints_in(self.file.path.parent) if self.file else []
+            nearby = checkpoints_in(self.file.path.parent)
             raise ModelError(
                 f"the graph is not frozen: it holds no values for its variables ({listed(variables, 3)}). "
                 "Pass their checkpoint as checkpoint=" + f"; beside the graph: {listed(nearby)}" * bool(nearby)

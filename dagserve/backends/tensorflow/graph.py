@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from dagserve.backends.predictor import Shape
 from dagserve.backends.tensorflow import protos
-from dagserve.backends.tensorflow.dtypes import Shape, shape_of
+from dagserve.backends.tensorflow.dtypes import shape_of
 from dagserve.backends.tensorflow.protos import Message
 from dagserve.errors import ModelError
 from dagserve_ext import tf_library

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from dagserve.backends.cpu import cores
 from dagserve.backends.tensorflow import protos, runtime
 from dagserve.backends.tensorflow.protos import Message
 from dagserve.errors import Error, ModelError
@@ -32,4 +33,4 @@ def _run_nothing_on(name: str) -> None:
     config.allow_soft_placement = False
     graph_def.node.add(name="probe", op="NoOp", device=name)
     with contextlib.closing(tf_session.Session(graph_def.SerializeToString(), config.SerializeToString())) as session:
-        tf_session.Call(session, [], [], ["probe"], b"", 0, runtime.cores())()
+        tf_session.Call(session, [], [], ["probe"], b"", 0, cores())()

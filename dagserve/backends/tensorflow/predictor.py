@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 from numpy.typing import NDArray
 
+from dagserve.backends.cpu import cores
 from dagserve.backends.formats import Format, ModelFile, require_content
 from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.backends.tensorflow import placing, protos, runtime, screening, state, weights
@@ -101,11 +102,6 @@ class TensorFlowPredictor(Predictor):
         """Load a SavedModel, a checkpoint or a GraphDef."""
         return cls(StoredGraph.read(file, options.tags), options)
 
-    @classmethod
-    def from_graph_def(cls, graph_def: bytes, options: GraphOptions) -> "TensorFlowPredictor":
-        """Load a serialised GraphDef from memory. The options name what is fed and fetched."""
-        return cls(StoredGraph.from_graph_def(graph_def), options)
-
     def predict(self, *inputs: NDArray[Any]) -> Sequence[NDArray[Any]]:
         return self._call(*inputs)
 
@@ -156,7 +152,7 @@ class TensorFlowPredictor(Predictor):
     ) -> tf_session.Call:
         fed, fetched = ([(t, numpy_dtype(self._session.data_type(t), t.node)) for t in ts] for ts in (feeds, fetches))
         inline = protos.new("RunOptions", inter_op_thread_pool=-1).SerializeToString()
-        return tf_session.Call(self._session, fed, fetched, targets, inline, self._threads, runtime.cores())
+        return tf_session.Call(self._session, fed, fetched, targets, inline, self._threads, cores())
 
 
 def _screen_signatures(

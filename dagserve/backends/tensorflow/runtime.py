@@ -35,11 +35,6 @@ def start(op_libraries: Iterable[str | os.PathLike[str]] = ()) -> None:
             raise ModelError(f"the op library {path} cannot be loaded: {cause}") from cause
 
 
-def cores() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def session_config() -> protos.Message:
     """The ConfigProto of every session."""
     config = protos.new("ConfigProto", allow_soft_placement=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.formats import ModelFile
 from dagserve.backends.tensorflow.endpoints import choose_signature, signatures
 from dagserve.backends.tensorflow.files import StoredGraph
@@ -18,7 +19,7 @@ def load_all_signatures(file: ModelFile, options: GraphOptions) -> TensorFlowPre
     names = [name for name in signatures(stored.meta_graph) if name != own]
     has_default = own is not None or options.outputs is not None or not names
     if has_default and own is None:  # The tensors that the user chose go by this name.
-        names = [name for name in names if name != "serving_default"]
+        names = [name for name in names if name != DEFAULT_SIGNATURE]
     if not names:
         return TensorFlowPredictor(stored, options)
     try:

@@ -67,7 +67,7 @@ class Engine:
             raise ModelError(f"{name!r} is a shape tensor, which lives on the host; that is not supported")
         if engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
             raise ModelError(f"{name!r} is not laid out row by row; build the plan with linear inputs and outputs")
-        shape = [None if size < 0 else size for size in engine.get_tensor_shape(name)]
+        shape = list(engine.get_tensor_shape(name))
         kind = engine.get_tensor_dtype(name)
         if kind == trt.DataType.BF16:
             return TensorSpec(np.dtype(import_extra("ml_dtypes", "tensorrt", ModelError).bfloat16), shape)

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import importlib
 import importlib.util
-import logging
 import sys
 import threading
 from collections.abc import Iterable
@@ -14,13 +13,12 @@ from typing import Any, TypeVar
 
 from dagserve.cuda.devices import device_count
 from dagserve.cuda.driver import CudaError, OutOfMemory
-from dagserve.errors import ModelError, import_extra
+from dagserve.errors import ModelError, import_extra, logger
 
 T = TypeVar("T")
 
 RTX = "tensorrt_rtx"
 _OLDEST = 10
-_logger = logging.getLogger("dagserve")
 
 
 class _Complaints(threading.local):
@@ -44,7 +42,7 @@ class Library:
             def log(self, severity: Any, msg: str) -> None:
                 if int(severity) <= int(trt.ILogger.Severity.ERROR):
                     complaints.lines.append(msg)
-                _logger.debug("TensorRT: %s", msg)
+                logger.debug("TensorRT: %s", msg)
 
         self.logger = Logger()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.logger))  # TensorRT points to it until the process ends.

@@ -1,7 +1,6 @@
 """One replica of a TensorRT engine."""
 
 import collections
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,14 +11,13 @@ from dagserve.backends.tensorrt.execution import BYTE, Execution, Replay
 from dagserve.backends.tensorrt.profiles import Shape
 from dagserve.cuda.array import DeviceArray, allocate, bring
 from dagserve.cuda.driver import CudaError, OutOfMemory
+from dagserve.errors import logger
 
 # A graph saves launches but copies its inputs and outputs, so it pays only for small ones.
 _GRAPH_BYTES = 1 << 20
 _RUNS_BEFORE_GRAPH = 3
 _MOST_GRAPHS = 16
 _MOST_SHAPES = 4096
-
-_logger = logging.getLogger("dagserve")
 
 
 class TensorRTPredictor(Predictor):
@@ -95,7 +93,7 @@ class TensorRTPredictor(Predictor):
             if failed := self._replays.pop(shapes, None):
                 failed.close()
             self._makes_graphs = isinstance(error, OutOfMemory)
-            _logger.info("an engine runs without a CUDA graph: %s", str(error))
+            logger.info("an engine runs without a CUDA graph: %s", str(error))
 
     def _profile(self, shapes: tuple[Shape, ...]) -> int:
         if shapes not in self._profiles:

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
@@ -17,20 +16,19 @@ import numpy as np
 from dagserve.backends.converters.to_tensorflow import saved_model_files
 from dagserve.backends.formats import Format, ModelFile, checkpoint_prefix
 from dagserve.backends.onnx.file import read_onnx
-from dagserve.errors import ModelError
+from dagserve.errors import ModelError, logger
 from dagserve.models import opening
 from dagserve.models.conversion.checked import convert_file
 from dagserve.models.conversion.result import Conversion
-from dagserve.models.files import FileSet, checkpoint_files, digest
-from dagserve.models.locations import IN_USE_SECONDS, age, cache_folder, temporary_folder
 from dagserve.models.options import ModelOptions
-from dagserve.models.secrecy import is_secret
+from dagserve.models.storage.files import FileSet, checkpoint_files, digest
+from dagserve.models.storage.in_memory import is_secret
+from dagserve.models.storage.locations import IN_USE_SECONDS, age, cache_folder, temporary_folder
 
 _LAYOUT = 1  # Raise it when the same source and options should give another result than before.
 _RECORD = "conversion.json"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}")
 _MAX_BYTES = 16 * 2**30
-_logger = logging.getLogger("dagserve")
 
 
 @contextlib.contextmanager
@@ -40,7 +38,7 @@ def converted(file: ModelFile | None, options: ModelOptions, suffix: str) -> Ite
     if key is not None and (found := _read(cache_folder() / key)):
         yield found
         return
-    _logger.info("converting %s to %s", options.label, suffix)
+    logger.info("converting %s to %s", options.label, suffix)
     with temporary_folder() as folder:
         result = convert_file(file, options, folder / f"model{suffix}")
         if file is not None and key is not None:
@@ -49,7 +47,7 @@ def converted(file: ModelFile | None, options: ModelOptions, suffix: str) -> Ite
             try:
                 _write(cache_folder() / key, result)
             except OSError as error:
-                _logger.warning("%s will be converted again, as the cache cannot keep it: %s", options.label, error)
+                logger.warning("%s will be converted again, as the cache cannot keep it: %s", options.label, error)
             _evict(cache_folder())
         yield result
 

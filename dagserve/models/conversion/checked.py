@@ -14,7 +14,8 @@ from dagserve.backends.formats import Format, ModelFile, recognise
 from dagserve.backends.litert.file import read_tflite
 from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.errors import ModelError
-from dagserve.models import comparing, opening
+from dagserve.models import opening
+from dagserve.models.conversion import comparing
 from dagserve.models.conversion.result import Conversion
 from dagserve.models.conversion.writers import WRITERS, Job, keeps_all
 from dagserve.models.options import ModelOptions

@@ -18,9 +18,9 @@ from dagserve.models.conversion.result import Conversion
 from dagserve.models.conversion.writers import SUFFIXES
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.versions import best_candidate
-from dagserve.models.locations import absolute, temporary_folder
 from dagserve.models.options import ModelOptions, Source, explained
-from dagserve.models.sealing import Key, encrypt, is_sealed
+from dagserve.models.storage.locations import absolute, temporary_folder
+from dagserve.models.storage.sealing import Key, encrypt, is_sealed
 
 _SAVED_MODEL_PARTS = {*SAVED_MODEL_NAMES, "fingerprint.pb", "keras_metadata.pb", *SAVED_MODEL_FOLDERS}
 

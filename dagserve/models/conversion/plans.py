@@ -20,13 +20,12 @@ from dagserve.backends.tensorrt.predictor import TensorRTPredictor
 from dagserve.backends.tensorrt.profiles import ShapeHints, ShapeRange
 from dagserve.cuda.devices import device_count, open_device
 from dagserve.errors import ModelError
-from dagserve.models import comparing
-from dagserve.models.conversion import cache
+from dagserve.models.conversion import cache, comparing
 from dagserve.models.conversion.checked import convert_file, describe_trials
 from dagserve.models.conversion.result import Conversion
-from dagserve.models.files import digest
-from dagserve.models.locations import temporary_folder
 from dagserve.models.options import ModelOptions
+from dagserve.models.storage.files import digest
+from dagserve.models.storage.locations import temporary_folder
 from dagserve.runtime.devices import CPU
 
 _FIRST_GPU = "cuda:0"

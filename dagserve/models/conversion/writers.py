@@ -13,7 +13,8 @@ from dagserve.backends.litert.file import read_tflite
 from dagserve.backends.litert.predictor import select_entry
 from dagserve.backends.onnx.file import read_onnx
 from dagserve.backends.predictor import TensorSpec
-from dagserve.models import comparing, opening
+from dagserve.models import opening
+from dagserve.models.conversion import comparing
 from dagserve.models.conversion.result import Names
 from dagserve.models.options import ModelOptions
 

@@ -12,8 +12,8 @@ from dagserve.models.inspection.readers import READERS
 from dagserve.models.inspection.report import Inspection
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.versions import best_candidate
-from dagserve.models.locations import absolute
 from dagserve.models.options import ModelOptions, PathLike, explained
+from dagserve.models.storage.locations import absolute
 
 
 def inspect(source: PathLike, *, tensorboard: PathLike | None = None, **load: Any) -> Inspection:

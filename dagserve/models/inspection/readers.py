@@ -5,13 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dagserve.backends.description import SignatureInfo
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.formats import Format, ModelFile, checkpoints_in
 from dagserve.backends.keras.describing import describe_config
 from dagserve.backends.keras.file import KerasFile, read_architecture, read_keras
 from dagserve.backends.keras.screening import entries, find_code
 from dagserve.backends.litert.file import read_tflite
 from dagserve.backends.onnx.file import read_onnx
+from dagserve.backends.tensor_info import SignatureInfo
 from dagserve.backends.tensorflow import describing, protos, screening, state
 from dagserve.backends.tensorflow.files import StoredGraph
 from dagserve.backends.tensorflow.graph import Graph, Tensor, listed
@@ -25,12 +26,12 @@ _TRUST_NOTE = "{}. Keep trusted=True below only if you trust the file's author."
 
 def _by_preference(signatures: list[SignatureInfo]) -> tuple[list[SignatureInfo], dict[str, Any]]:
     """Put first the signature to load, and give the arguments that choose it."""
-    ordered = sorted(signatures, key=lambda one: (one.tags != ("serve",), one.name != "serving_default"))
+    ordered = sorted(signatures, key=lambda one: (one.tags != ("serve",), one.name != DEFAULT_SIGNATURE))
     first = ordered[0]
     arguments: dict[str, Any] = {}
     if first.tags != ("serve",) and len({signature.tags for signature in signatures}) > 1:
         arguments["tags"] = list(first.tags)
-    if first.name != "serving_default" and sum(signature.tags == first.tags for signature in signatures) > 1:
+    if first.name != DEFAULT_SIGNATURE and sum(signature.tags == first.tags for signature in signatures) > 1:
         arguments["signature"] = first.name
     if first.guessed:
         arguments |= {"inputs": list(first.inputs), "outputs": list(first.outputs)}

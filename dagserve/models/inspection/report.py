@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from dagserve.backends.description import SignatureInfo, TensorInfo
+from dagserve.backends.tensor_info import SignatureInfo, TensorInfo
 
 _MAX_VARIABLES_SHOWN = 20
 

@@ -1,1 +1,1 @@
-"""Models that change while they serve: versions, reloading and remote sources."""
+"""Models that change while they serve: versions, reloading and sources at a URL."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 from dagserve.errors import ModelError
-from dagserve.models.files import BLOCK_BYTES, MAX_FILES, create_file, inside
+from dagserve.models.storage.files import BLOCK_BYTES, MAX_FILES, create_file, inside
 
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # Trained weights hardly compress, so a large archive that grows this much is no model.

@@ -146,7 +146,7 @@ def _as_batches(arrays: Arrays, names: list[str], batch: Batch | None) -> Iterat
 
 
 def _made_up(loaded: LoadedModel) -> Call:
-    from dagserve.models.comparing import record_trials
+    from dagserve.models.conversion.comparing import record_trials
 
     try:
         return (record_trials(loaded.runners[0].predictor, loaded.inputs, ())[0][0],), {}

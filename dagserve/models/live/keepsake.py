@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from dagserve.models.files import FileSet, create_file, unpack
-from dagserve.models.locations import temporary_folder
+from dagserve.models.storage.files import FileSet, create_file, unpack
+from dagserve.models.storage.locations import temporary_folder
 
 
 class Keepsake:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import attrs
 
 from dagserve.errors import ModelError
-from dagserve.models.live.urls import Url
+from dagserve.models.live.downloads.urls import Url
 from dagserve.runtime.checks import positive_int
 
 if TYPE_CHECKING:
-    from dagserve.models.sealing import Key
+    from dagserve.models.storage.sealing import Key
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
 _LOCAL_INTERVAL = 2.0

@@ -12,13 +12,13 @@ from typing import Literal
 
 import attrs
 
-from dagserve.errors import Closed, ModelError
+from dagserve.errors import Closed, ModelError, logger
 from dagserve.models.live.options import ReloadEvent
 from dagserve.models.live.stores import Entry, Unavailable, choose
 from dagserve.models.live.versions import Versions
 from dagserve.models.options import explained
-from dagserve.models.sealing import KeyUnavailable
-from dagserve.runtime.service import Deadline, logger
+from dagserve.models.storage.sealing import KeyUnavailable
+from dagserve.runtime.deadline import Deadline
 from dagserve_ext.threads import Crew
 
 _FIRST_TRIES = 3  # With a wrong key every version fails, and each may be a download.

@@ -10,9 +10,10 @@ from typing import Any
 
 import attrs
 
+from dagserve.backends.formats import SAVED_MODEL_NAMES
 from dagserve.errors import ModelError
-from dagserve.models.files import SAVED_MODEL_NAMES, FileSet
 from dagserve.models.live.options import is_number
+from dagserve.models.storage.files import FileSet
 
 
 class Unavailable(ModelError):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from dagserve.backends.formats import recognise
 from dagserve.errors import ModelError
-from dagserve.models import sealing
-from dagserve.models.files import is_hidden
 from dagserve.models.live import archives
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.stores import choose, local_entries
-from dagserve.models.locations import temporary_folder
+from dagserve.models.storage import sealing
+from dagserve.models.storage.files import is_hidden
+from dagserve.models.storage.locations import temporary_folder
 
 _TRITON_FOLDER = "model.savedmodel"
 _MAX_DEPTH = 16

@@ -11,15 +11,16 @@ from pathlib import Path
 import attrs
 
 from dagserve.backends.predictor import Predictor
-from dagserve.errors import Closed, ModelError
-from dagserve.models.files import FileSet
+from dagserve.errors import Closed, ModelError, logger
 from dagserve.models.live.candidate import Candidate
 from dagserve.models.live.keepsake import Keepsake
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.stores import Entry, Fetched, LocalStore, ObjectStore, Store, choose
 from dagserve.models.loading import LoadedModel
 from dagserve.models.options import ModelOptions, explained
-from dagserve.runtime.service import Deadline, Lease, Service, Share, logger
+from dagserve.models.storage.files import FileSet
+from dagserve.runtime.deadline import Deadline
+from dagserve.runtime.service import Lease, Service, Share
 from dagserve_ext.versions import VersionedRunner
 
 _HISTORY = 3
@@ -32,7 +33,7 @@ def _open_store(options: ModelOptions, live: LiveOptions, stopping: threading.Ev
             raise ModelError("a ready predictor reads no files, so it has no versions; give its class as backend=")
         return ObjectStore(options.backend, options.label)
     if live.url is not None:
-        from dagserve.models.live.remote import RemoteStore
+        from dagserve.models.live.downloads.store import RemoteStore
 
         return RemoteStore(live.url, live, stopping)
     if not isinstance(options.source, Path):
@@ -47,6 +48,7 @@ def best_candidate(options: ModelOptions, live: LiveOptions) -> Candidate:
         fetched = store.fetch(choose(store.entries(), live.pinned)[0])
     except ModelError as error:
         fetched = store.stand_in(error)
+        logger.warning("using the copy of %s in the cache: %s", store.label, error)
     options, label = attrs.evolve(options, source=fetched.path), store.label_of(fetched.entry)
     return Candidate(options, live, label, fetched.entry.number)
 

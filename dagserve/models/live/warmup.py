@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.wire import Message, read_fields
 from dagserve.errors import ModelError
 
@@ -28,7 +29,7 @@ def read_requests(path: Path, signature: str) -> list[dict[str, NDArray[Any]]]:
             for kind, log in read_fields(data, record):
                 if kind in (_CLASSIFY, _REGRESS, _PREDICT) and isinstance(log, range):
                     for request in _spans(data, log, 1):
-                        if (Message(data, request).child(1).text(3) or "serving_default") == signature:
+                        if (Message(data, request).child(1).text(3) or DEFAULT_SIGNATURE) == signature:
                             requests.append((_tensors if kind == _PREDICT else _examples)(data, request))
     except (ValueError, IndexError, struct.error, ModelError) as error:
         raise ModelError(f"{WARMUP_FILE} is damaged or truncated: {error}") from error

@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from dagserve.errors import import_extra
-from dagserve.runtime.service import logger
+from dagserve.errors import import_extra, logger
 from dagserve.runtime.stats import NodeStats, Timing
 from dagserve.steps.step import Options, Step
 

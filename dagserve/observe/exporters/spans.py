@@ -7,9 +7,8 @@ import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any, Self
 
-from dagserve.errors import import_extra
+from dagserve.errors import import_extra, logger
 from dagserve.runtime.listening import Event, Record, listen
-from dagserve.runtime.service import logger
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider

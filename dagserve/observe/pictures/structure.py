@@ -14,7 +14,7 @@ from dagserve.backends.predictor import TensorSpec
 from dagserve.errors import Error
 from dagserve.graph.spec import GraphSpec, Wiring
 from dagserve.models.model import Model
-from dagserve.observe.settings import declared
+from dagserve.observe.declared import declared
 from dagserve.observe.text import percent
 from dagserve.runtime.batch import Batch
 from dagserve.steps.combinators import Fallback, Switch

@@ -10,7 +10,7 @@ from dagserve.errors import Error
 from dagserve.observe.answers import agree
 from dagserve.observe.tuning.traffic import PATIENCE, Run, drive
 from dagserve.observe.tuning.variants import AnyStep, Settings, Variants
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 
 
 class WrongAnswers(Error):

@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from dagserve.observe import markup
-from dagserve.observe.settings import as_source
+from dagserve.observe.declared import as_source
 from dagserve.observe.text import duration, number, plain_table, printable
 from dagserve.observe.tuning.plot import Dot, plot
 

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 from dagserve.steps.step import Step
 
 PATIENCE = 5.0  # Seconds past the budget for the calls under way to end.

@@ -19,7 +19,7 @@ from dagserve.observe.tuning.search import Search
 from dagserve.observe.tuning.variants import Variants, axes_of, current_steps, tunable
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.checks import check_count, check_number
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 from dagserve.steps.step import Step
 
 _MOST_SAMPLES = 256

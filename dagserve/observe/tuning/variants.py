@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from dagserve.backends.cpu import cores
 from dagserve.backends.predictor import Predictor
-from dagserve.backends.tensorflow.runtime import cores
 from dagserve.graph.spec import GraphSpec
 from dagserve.models.model import Model
-from dagserve.observe.settings import declared
+from dagserve.observe.declared import declared
 from dagserve.runtime.batch import Batch, as_batch
 from dagserve.runtime.service import Service
 from dagserve.steps.combinators import Combinator

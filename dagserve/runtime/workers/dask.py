@@ -18,7 +18,7 @@ from distributed.client import FutureCancelledError
 from distributed.protocol.pickle import dumps
 
 from dagserve.errors import Closed
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 from dagserve.runtime.workers.pools import OtherProcesses, Size
 from dagserve.runtime.workers.residents import Order, Reply, release, release_all
 

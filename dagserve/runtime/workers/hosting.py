@@ -12,9 +12,10 @@ from typing import Any
 import attrs
 
 from dagserve.errors import Closed
+from dagserve.runtime.deadline import Deadline
 from dagserve.runtime.placement import Placement
 from dagserve.runtime.replicas import Replicas, close_instance
-from dagserve.runtime.service import Deadline, Service
+from dagserve.runtime.service import Service
 from dagserve.runtime.workers.pickling import Code, pack, pack_code
 from dagserve.runtime.workers.pools import OtherProcesses, Workers
 from dagserve.runtime.workers.residents import Order, Reply, Resident, Terms

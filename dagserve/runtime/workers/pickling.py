@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dagserve.errors import Error
-from dagserve.graph.watching import watch_names
+from dagserve.graph.rebinding import watch_names
 from dagserve_ext.bindings import Bindings
 from dagserve_ext.caller import Caller
 

@@ -11,7 +11,7 @@ from concurrent.futures import Executor, Future
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
-from dagserve.runtime.service import Deadline
+from dagserve.runtime.deadline import Deadline
 from dagserve.runtime.workers.residents import Order, Reply, release
 
 _STEP_ASIDE_SECONDS = 0.005

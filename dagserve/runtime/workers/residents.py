@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
-from dagserve.errors import Closed, Error
-from dagserve.runtime.service import logger
+from dagserve.errors import Closed, Error, logger
 from dagserve.runtime.workers.pickling import Parcel, pack, unpack
 from dagserve_ext.calls import add_note
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import attrs
 
-from dagserve.errors import Error, InputError, Overloaded
-from dagserve.runtime.service import logger
+from dagserve.errors import Error, InputError, Overloaded, logger
 from dagserve.serving.faults import Fault
 from dagserve.serving.remote.alarm import Alarm
 from dagserve.serving.remote.link import Busy, Description, Link, Unavailable

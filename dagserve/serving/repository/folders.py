@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 
 from dagserve.backends.formats import SAVED_MODEL_NAMES, decode_text
-from dagserve.errors import ModelError
-from dagserve.models.files import is_hidden
-from dagserve.models.sealing import is_sealed
-from dagserve.runtime.service import logger
+from dagserve.errors import ModelError, logger
+from dagserve.models.storage.files import is_hidden
+from dagserve.models.storage.sealing import is_sealed
 from dagserve.serving.repository.found import Found, has_versions, is_python_model, one_model
 
 TRITON_CONFIG = "config.pbtxt"

@@ -6,8 +6,8 @@ from typing import Any
 
 import attrs
 
+from dagserve.models.live.downloads.urls import Url
 from dagserve.models.live.stores import local_entries
-from dagserve.models.live.urls import Url
 
 _BEFORE_PYTHON = ("model.savedmodel", "model.graphdef", "model.plan", "model.onnx", "saved_model.pb")
 

@@ -11,8 +11,8 @@ from urllib.parse import parse_qsl, quote, unquote
 import attrs
 
 from dagserve.errors import ModelError, import_extra
-from dagserve.models.files import MAX_FILES, is_hidden
-from dagserve.models.live.urls import Url, strip_urls
+from dagserve.models.live.downloads.urls import Url, strip_urls
+from dagserve.models.storage.files import MAX_FILES, is_hidden
 
 # What the file systems call the facts that change with a file's content.
 _VALIDATORS = (
@@ -34,7 +34,7 @@ class RemoteFile:
     """Whether any change to the content will show in `validators`."""
 
 
-class Remote:
+class FileSystem:
     """What lies at one URL. Errors are the libraries' own, and may quote credentials."""
 
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:

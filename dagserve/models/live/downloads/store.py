@@ -8,15 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from dagserve.errors import ModelError
-from dagserve.models.files import inside, is_hidden
-from dagserve.models.live.listing import Remote, RemoteFile
-from dagserve.models.live.mirror import Mirror
+from dagserve.errors import ModelError, logger
+from dagserve.models.live.downloads.file_system import FileSystem, RemoteFile
+from dagserve.models.live.downloads.mirror import Mirror
+from dagserve.models.live.downloads.urls import Url
 from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.stores import Entry, Fetched, Outage, Store, Unavailable, entries_among
-from dagserve.models.live.urls import Url
-from dagserve.models.locations import cache_folder
-from dagserve.runtime.service import logger
+from dagserve.models.storage.files import inside, is_hidden
+from dagserve.models.storage.locations import cache_folder
 
 T = TypeVar("T")
 
@@ -69,8 +68,8 @@ class RemoteStore(Store):
         return "served" if self._live.pinned is None else f"served-{self._live.pinned}"
 
     @functools.cached_property
-    def _remote(self) -> Remote:
-        return Remote(self._url, self._live.storage_options)
+    def _remote(self) -> FileSystem:
+        return FileSystem(self._url, self._live.storage_options)
 
     def _list_entries(self) -> list[Entry]:
         remote = self._remote

@@ -15,10 +15,10 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from dagserve.errors import ModelError, import_extra
-from dagserve.models import secrecy
-from dagserve.models.files import BLOCK_BYTES, FileSet, unpack
-from dagserve.models.locations import absolute, temporary_folder
 from dagserve.models.options import PathLike, explained
+from dagserve.models.storage import in_memory
+from dagserve.models.storage.files import BLOCK_BYTES, FileSet, unpack
+from dagserve.models.storage.locations import absolute, temporary_folder
 
 Key: TypeAlias = str | bytes | Callable[[], str | bytes]
 
@@ -106,9 +106,9 @@ def unsealed(path: Path, key: Key) -> Iterator[Path]:
         links = cleanup.enter_context(temporary_folder())
         with path.open("rb") as file, ThreadPoolExecutor(1, "dagserve decrypting") as helper:
             model = unpack(
-                _Plaintext(file, key, helper), links, functools.partial(secrecy.memory_file, cleanup=cleanup)
+                _Plaintext(file, key, helper), links, functools.partial(in_memory.memory_file, cleanup=cleanup)
             )
-        with secrecy.secret():
+        with in_memory.secret():
             yield model
 
 

@@ -14,11 +14,10 @@ from typing import IO, Protocol, TypeAlias
 
 import attrs
 
-from dagserve.backends.formats import Format, checkpoint_prefix, recognise
+from dagserve.backends.formats import SAVED_MODEL_NAMES, Format, checkpoint_prefix, recognise
 from dagserve.errors import ModelError
 
 MAX_FILES = 100_000
-SAVED_MODEL_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 BLOCK_BYTES = 2**23
 _LENGTH = struct.Struct("<I")
 

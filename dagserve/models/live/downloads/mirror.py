@@ -5,16 +5,14 @@ import hashlib
 import json
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dagserve.models.files import FileSet
 from dagserve.models.live.stores import Entry, Fetched
-from dagserve.models.locations import temporary_folder
+from dagserve.models.storage.files import FileSet, digest
+from dagserve.models.storage.locations import IN_USE_SECONDS, age, temporary_folder
 
 _KEPT_COPIES = 4
-_IN_USE_SECONDS = 600  # Another process may be loading a copy that was asked for this recently.
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -32,10 +30,10 @@ class Mirror:
 
     def publish(self, staged: Path, entry: Entry, name: str) -> Fetched:
         """Keep a staged folder, in which the model is `name`."""
-        digest = _digest(staged)
-        copy = self._copies / digest
+        content = _folder_digest(staged)
+        copy = self._copies / content
         self._copies.mkdir(exist_ok=True)
-        if copy.exists() and _digest(copy) != digest:
+        if copy.exists() and _folder_digest(copy) != content:
             self._remove(copy)
         try:
             staged.rename(copy)
@@ -44,7 +42,7 @@ class Mirror:
                 raise
         os.utime(copy)
         self._prune()
-        return Fetched(entry, copy / name, digest)
+        return Fetched(entry, copy / name, content)
 
     def write_note(self, name: str, fetched: Fetched) -> None:
         copy = self._copies / str(fetched.content)
@@ -60,7 +58,7 @@ class Mirror:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             note = json.loads((self._notes / name).read_bytes())
             copy = self._copies / note["copy"]
-            if _digest(copy) == note["copy"]:
+            if _folder_digest(copy) == note["copy"]:
                 with contextlib.suppress(OSError):  # A cache that cannot be written is still good to read.
                     os.utime(copy)
                 return Fetched(Entry(*note["entry"]), copy / note["model"], note["copy"])
@@ -73,14 +71,14 @@ class Mirror:
         with contextlib.suppress(OSError):  # Another process may be doing the same.
             pointed_to = {note: _copy_named_in(note) for note in self._notes.glob("*")}
             serving = {copy for note, copy in pointed_to.items() if note.name.startswith("served")}
-            for copy in sorted(self._copies.iterdir(), key=_age)[_KEPT_COPIES:]:
-                if copy.name not in serving and _age(copy) > _IN_USE_SECONDS:
+            for copy in sorted(self._copies.iterdir(), key=age)[_KEPT_COPIES:]:
+                if copy.name not in serving and age(copy) > IN_USE_SECONDS:
                     self._remove(copy)
             for note, name in pointed_to.items():
                 if not (self._copies / name).exists():
                     note.unlink()
             for staging in self._folder.glob(".*"):
-                if _age(staging) > _ABANDONED_SECONDS:
+                if age(staging) > _ABANDONED_SECONDS:
                     shutil.rmtree(staging)
 
     def _remove(self, copy: Path) -> None:
@@ -94,13 +92,6 @@ def _copy_named_in(note: Path) -> str:
     return "none"
 
 
-def _age(path: Path) -> float:
-    return time.time() - path.stat().st_mtime
-
-
-def _digest(folder: Path) -> str:
-    digests = {}
-    for name in sorted(FileSet.of(folder).stamps):
-        with (folder / name).open("rb") as file:
-            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+def _folder_digest(folder: Path) -> str:
+    digests = {name: digest(folder / name) for name in sorted(FileSet.of(folder).stamps)}
     return hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:32]

@@ -1,17 +1,11 @@
 """What a model file declares about its tensors, in words that need no engine."""
 
-from collections.abc import Iterable
-
 import attrs
 
-from dagserve.backends.predictor import TensorSpec
+from dagserve.backends.predictor import Shape, TensorSpec, as_shape
 from dagserve.errors import ModelError
 
 _NUMPY_KINDS = ("bool", "int", "uint", "float", "complex")
-
-
-def _as_shape(sizes: Iterable[int | None] | None) -> tuple[int | None, ...] | None:
-    return None if sizes is None else tuple(None if size is None or size < 0 else int(size) for size in sizes)
 
 
 @attrs.frozen
@@ -19,7 +13,7 @@ class TensorInfo:
     """A tensor as its file declares it. In `shape`, `None` is a free axis; a `shape` of `None` has an unknown rank."""
 
     dtype: str
-    shape: tuple[int | None, ...] | None = attrs.field(default=None, converter=_as_shape)
+    shape: Shape = attrs.field(default=None, converter=as_shape)
     tensor: str | None = None
     """Its name inside the graph, where a signature calls it something else."""
     quantization: tuple[float, int] | None = None

@@ -1,0 +1,1 @@
+"""Models at a URL, and their copies in the cache."""
