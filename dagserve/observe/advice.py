@@ -23,6 +23,7 @@ class Node:
     aside: bool
     is_elsewhere: bool = False
     """Whether it runs on other processes, and has as many replicas as keep them busy."""
+    is_remote: bool = False
 
     @property
     def replicas(self) -> int:
@@ -83,6 +84,8 @@ def advise(nodes: Sequence[Node]) -> Iterator[str]:
 
 def _remedy(node: Node) -> str:
     stats, batch = node.stats, node.batch
+    if not node.queues and node.is_remote:
+        return "Calls hardly wait for it here, so the time goes to its servers or the network; see their metrics."
     if not node.queues:
         change = "try other backend= and threads= with ds.tune" if node.is_model else "make its own code quicker"
         return f"Calls hardly wait for it, so {change}."

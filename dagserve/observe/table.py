@@ -41,6 +41,7 @@ class Stats(StepStats):
                 isinstance(step, Model),
                 step._door not in answering,
                 _fills_its_workers(step),
+                hasattr(step, "target"),  # A Remote, which is of a later layer.
             )
             for name, step in steps.items()
             if found[name].calls and not step._keeps_ledger  # A nested pipeline's time is that of its parts.

@@ -110,6 +110,11 @@ def test_advice(node, words):
     assert words in " ".join(table(counted("x", **node)).advice)
 
 
+def test_a_remote_steps_time_is_put_down_to_its_servers():
+    [advice] = table((ds.Remote("http://127.0.0.1:1", "x"), counted("x", 9, replicas=256)[1])).advice
+    assert "its servers or the network" in advice
+
+
 def test_fusing_that_helps_draws_no_remark():
     assert len(table(counted("x", 3, replicas=1, batch=8, batches={1: (20, 2), 8: (10, 1.2)})).advice) == 1
 
