@@ -6,12 +6,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from dagserve.serving.gateway import Gateway
-from dagserve.serving.http.server import HttpServer
 from dagserve.serving.listener import bind
 from dagserve.serving.tls import Tls
+
+if TYPE_CHECKING:
+    from dagserve.serving.gateway import Gateway
 
 GRACE = 30.0
 
@@ -25,8 +26,10 @@ class Server:
     grpc_url: str | None = None
 
     def __init__(
-        self, start_steps: Callable[[], Gateway], host: str, port: int, grpc_port: int | None, tls: Tls | None
+        self, start_steps: Callable[[], "Gateway"], host: str, port: int, grpc_port: int | None, tls: Tls | None
     ) -> None:
+        from dagserve.serving.http.server import HttpServer  # Here, so that naming `ds.Server` needs no extra.
+
         for name, number in {"port": port, "grpc_port": 0 if grpc_port is None else grpc_port}.items():
             if type(number) is not int or not 0 <= number < 2**16:
                 raise ValueError(f"{name} must be a number from 0 to 65535, not {number!r}")

@@ -114,3 +114,12 @@ def combinators() -> None:
     assert_type(ds.switch({"a": fetch}, default=fetch_again)("a", 1), str)
     ds.each(bare)([1])  # type: ignore[list-item]
     ds.fallback(fetch, fetch_again)("a")  # type: ignore[arg-type]
+
+
+def results() -> None:
+    assert_type(whole.stats(), ds.StepStats)
+    assert_type(ds.serve(whole), ds.Server)
+    assert_type(ds.trace(), ds.Trace)
+    assert_type(ds.tune(whole, [1]), ds.Tuning)
+    assert_type(ds.inspect("model.onnx"), ds.Inspection)
+    assert_type(ds.convert("model", "model.onnx"), ds.Conversion)
