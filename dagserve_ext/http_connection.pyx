@@ -1,7 +1,9 @@
 """One HTTP connection, as asyncio's buffered protocol. Requests are answered in order, and dropped if the client goes."""
 
 import asyncio
+import contextlib
 import http
+import socket
 from collections import deque
 
 from dagserve_ext.faults import Fault, Status
@@ -13,6 +15,7 @@ from dagserve_ext.http_reader cimport Reader
 
 cdef Py_ssize_t MAX_PIPELINED = 64
 cdef Py_ssize_t PROGRESS = 65536  # A client that moves less than this in `idle_timeout` has stalled.
+cdef Py_ssize_t TLS_PIECE = 262144
 cdef double LINGER = 5  # Closing on unread bytes would reset the connection before the client had read its refusal.
 cdef dict _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in http.HTTPStatus}
 
@@ -24,7 +27,7 @@ cdef class Connection(Reader):
     cdef set connections
     cdef object queue
     cdef bint has_last_request  # Later bytes are thrown away.
-    cdef bint is_backed_up
+    cdef bint is_backed_up, is_replying, has_tls
     cdef Py_ssize_t moved, unsent
     cdef double active_at
 
@@ -34,10 +37,11 @@ cdef class Connection(Reader):
         self.active_at = self.loop.time()
 
     def connection_made(self, transport):
-        self.transport = transport
+        self.transport, self.has_tls = transport, not transport.can_write_eof()
         transport.set_write_buffer_limits(1)  # At 0, TLS calls an empty buffer full and not full by turns.
         self.start_reading()
         self.task = self.loop.create_task(self._answer_in_order())
+        self.task.add_done_callback(self._close)
         self.connections.add(self)
         limit = self.routes.gateway.limits.max_connections
         if len(self.connections) > limit:
@@ -107,14 +111,12 @@ cdef class Connection(Reader):
             exchange = self.queue[0]
             response = await exchange.respond()
             is_last = exchange.is_last or (len(self.queue) == 1 and not self.has_begun and self.routes.gateway.is_draining)
-            self._write(exchange, response, is_last)
+            rest = self._write(exchange, response, is_last)
             response = None
             self.moved, self.unsent = PROGRESS, 0
-            if self.is_backed_up:
-                self.unsent = self.transport.get_write_buffer_size()
-                exchange.keep(self.unsent)
-                while self.is_backed_up:
-                    await self._woken()
+            if self.is_backed_up or rest is not None:
+                await self._finish_writing(exchange, rest or ())
+                rest = None
             if len(self.queue) == MAX_PIPELINED:
                 self.transport.resume_reading()
             self.queue.popleft()
@@ -122,9 +124,9 @@ cdef class Connection(Reader):
         self._shut_down()
         if exchange.fault is not None:
             await asyncio.sleep(LINGER)
-        self.transport.close()
 
-    cdef int _write(self, Exchange exchange, response, bint is_last) except -1:
+    cdef object _write(self, Exchange exchange, response, bint is_last):
+        """Gives the parts that are left to write, or None."""
         cdef Py_ssize_t size = 0
         cdef bytes name, value
         cdef list lines = [_STATUS_LINES[response.status]]
@@ -135,8 +137,28 @@ cdef class Connection(Reader):
             lines.append(name + b": " + value)
         lines.append(f"content-length: {size}\r\nconnection: {'close' if is_last else 'keep-alive'}\r\n\r\n".encode())
         head = b"\r\n".join(lines)
+        parts = [head] if exchange.method == "HEAD" else [head, *parts]
+        if self.has_tls and size > TLS_PIECE:
+            return parts
         if not self.transport.is_closing():
-            self.transport.writelines([head] if exchange.method == "HEAD" else [head, *parts])
+            self.transport.writelines(parts)
+
+    async def _finish_writing(self, Exchange exchange, parts):
+        """TLS is given a piece at a time, as it would encrypt the whole at once and then call it sent."""
+        exchange.keep(self.transport.get_write_buffer_size() + sum(map(len, parts)))
+        self.is_replying = True
+        await self._sent()
+        for part in parts:
+            for start in range(0, len(part), TLS_PIECE):
+                if not self.transport.is_closing():
+                    self.transport.write(memoryview(part)[start:start + TLS_PIECE])
+                    await self._sent()
+        self.is_replying = False
+
+    async def _sent(self):
+        self.moved, self.unsent = PROGRESS, self.transport.get_write_buffer_size()
+        while self.is_backed_up:
+            await self._woken()
 
     cdef object _woken(self):
         self.wakeup = self.loop.create_future()
@@ -158,8 +180,21 @@ cdef class Connection(Reader):
 
     cdef int _shut_down(self) except -1:
         self.has_last_request = True
-        if self.transport.can_write_eof() and not self.transport.is_closing():
+        if not self.has_tls and not self.transport.is_closing():
             self.transport.write_eof()  # Closing is not enough if a forked worker has a copy of the socket.
+
+    def _close(self, task=None):
+        if self.transport.is_closing():
+            return
+        under_tls = self.transport.get_extra_info("socket") if self.has_tls else None
+        self.transport.close()
+        if under_tls is not None:  # TLS would wait for the client's farewell, which an idle one never sends.
+            with contextlib.suppress(OSError, ValueError):
+                borrowed = socket.socket(fileno=under_tls.fileno())
+                try:
+                    borrowed.shutdown(socket.SHUT_RD)
+                finally:
+                    borrowed.detach()
 
     def close_if_stalled(self, double now):
         cdef Py_ssize_t unsent = self.transport.get_write_buffer_size()
@@ -176,10 +211,10 @@ cdef class Connection(Reader):
     def close_if_idle(self):
         if not self.queue and (self.has_last_request or not self.has_begun):
             self._shut_down()
-            self.transport.close()
+            self._close()
 
     def abort(self):
-        if self.queue and not self.is_backed_up and not self.task.cancelling():
+        if self.queue and not self.is_replying and not self.task.cancelling():
             fault = Fault("the server stopped before this request finished", Status.UNAVAILABLE)
             self._write(self.queue[0], self.routes.refusing(fault), True)
             self._shut_down()

@@ -41,9 +41,10 @@ def serve(
     if grpc_port is not None:
         _require("grpc", "google.protobuf")
     from dagserve.serving.gateway import Gateway
+    from dagserve.serving.listener import within_open_files
     from dagserve.serving.server import Server
 
-    checked = Limits(**limits)
+    checked = within_open_files(Limits(**limits), 1 if grpc_port is None else 2)
     return Server(lambda: Gateway(steps, checked, token), host, port, grpc_port, Tls.of(tls_cert, tls_key))
 
 

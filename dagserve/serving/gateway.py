@@ -1,9 +1,13 @@
 """What every port of a server shares: the steps by name, the limits and the token."""
 
+import contextlib
 import hmac
+import math
 import re
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeAlias
 
 from dagserve.serving.faults import Fault, Status
@@ -31,6 +35,8 @@ class Gateway:
         check_token(token)
         self.limits, self.budget = limits, Budget(limits.max_buffered_bytes)
         self.is_draining = False
+        self.draining: Future[None] = Future()  # The same, for threads and loops to wait on.
+        self._drain_by = math.inf
         self.replies: Counter[tuple[str, int | str]] = Counter()  # By transport and status.
         self._token = None if token is None else token.encode()
         self.served: dict[str, Served] = {}
@@ -60,6 +66,20 @@ class Gateway:
             scheme, _, token = (authorization or b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(token.strip(), self._token):
                 raise Fault("this needs the header 'Authorization: Bearer <token>'", Status.UNAUTHENTICATED)
+
+    def drain_within(self, seconds: float) -> None:
+        """Tell the ports to accept nothing new. The earliest end that is asked for holds."""
+        self.is_draining, self._drain_by = True, min(time.monotonic() + seconds, self._drain_by)
+        with contextlib.suppress(InvalidStateError):
+            self.draining.set_result(None)
+
+    def grace_left(self) -> float:
+        return max(self._drain_by - time.monotonic(), 0)
+
+    def is_awaited_here(self) -> bool:
+        """Whether a request may be waiting for this very thread."""
+        entrances = [each.step._door.entrance for each in self.served.values()]
+        return any(each is not None and each.is_awaited_here() for each in entrances)
 
     def close(self) -> None:
         for each in self.served.values():

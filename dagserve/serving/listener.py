@@ -1,8 +1,13 @@
-"""Taking a port."""
+"""Taking a port, and the file descriptors for its connections."""
 
+import contextlib
+import resource
 import socket
 
+import attrs
+
 from dagserve.errors import Error
+from dagserve.serving.limits import Limits
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -12,3 +17,16 @@ def bind(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as cause:
         raise Error(f"cannot listen on {host} port {port}: {cause.strerror}") from None
+
+
+def within_open_files(limits: Limits, ports: int) -> Limits:
+    """Raise the process's soft limit on open files as needed. Where that is not enough, allow fewer connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return limits
+    wanted = 2 * ports * limits.max_connections  # Those that are being refused have one too.
+    allowed = max(soft, wanted if hard == resource.RLIM_INFINITY else min(wanted, hard))
+    with contextlib.suppress(ValueError, OSError, OverflowError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        soft = allowed
+    return attrs.evolve(limits, max_connections=min(limits.max_connections, soft * 3 // 4 // ports))

@@ -18,9 +18,11 @@ def head(model, *headers):
 
 
 class Wire:
-    def __init__(self, server, first=b""):
+    def __init__(self, server, first=b"", tls=None):
         self.socket = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_hostname="127.0.0.1")
         self.file, self.send = self.socket.makefile("rb"), self.socket.sendall
         self.send(first)
 

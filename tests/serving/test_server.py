@@ -1,6 +1,7 @@
 """A server's life: starting, its safety settings, and every way of stopping."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -17,7 +18,7 @@ import pytest
 import trustme
 
 import dagserve as ds
-from tests.core.support import PATIENCE, ROOT, Hold, double, eventually, run_python
+from tests.core.support import FOREVER, PATIENCE, ROOT, Hold, as_async, double, eventually, run_python
 from tests.serving.raw_http import Wire, post
 from tests.serving.support import fetch, infer, infer_body, pending
 
@@ -85,11 +86,18 @@ def test_a_token_guards_all_but_health(serve):
     assert fetch(server, "/v2/models/double/infer", infer_body(x=1), {"Authorization": "bearer s3cret"})[0] == 200
 
 
-def test_tls(serve, tmp_path):
+@pytest.fixture
+def tls(tmp_path):
+    """A client's context, and the server's file that it trusts."""
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
-    server = serve({"double": double}, tls_cert=tmp_path / "both.pem")
+    return context, tmp_path / "both.pem"
+
+
+def test_tls(serve, tls):
+    context, certificate = tls
+    server = serve({"double": double}, tls_cert=certificate)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
     for size in 1, 200_000:
         body = json.dumps(infer_body(x=np.arange(size))).encode()
@@ -97,6 +105,20 @@ def test_tls(serve, tmp_path):
             assert json.load(reply)["outputs"][0]["data"] == list(range(0, 2 * size, 2))
     with pytest.raises(OSError):
         fetch(server, "/v2")
+
+
+def test_a_tls_reply_that_is_not_read_is_counted_and_outlasts_a_close_that_idle_clients_do_not_hold_up(tls):
+    context, certificate = tls
+    server = ds.serve({"large": lambda x: np.zeros(x)}, port=0, tls_cert=certificate)
+    with Wire(server, post("large", x=1), context) as idle, Wire(server, post("large", x=5_000_000), context) as slow:
+        assert idle.data() == [0]
+        eventually(lambda: server._gateway.budget._held > 10_000_000)
+        closing = threading.Thread(target=server.close, args=[None])
+        closing.start()
+        eventually(lambda: len(server._http._connections) == 1)
+        assert len(slow.data()) == 5_000_000
+        assert server.wait(PATIENCE) and idle.has_ended() and slow.has_ended()
+        closing.join()
 
 
 def test_closing_finishes_what_has_begun_to_arrive():
@@ -123,6 +145,47 @@ def test_closing_past_its_timeout_says_so():
     hold.release()
 
 
+@pytest.mark.parametrize("kind", [lambda function: function, as_async])
+def test_a_served_step_may_close_its_server(kind):
+    server = ds.serve({"stop": kind(lambda x: server.close(FOREVER) or x)}, port=0, grpc_port=0)
+    with Wire(server, post("stop", x=1)) as wire:
+        assert wire.data() == [1] and server.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("how", ["a second close", "Ctrl-C"])
+def test_closing_can_be_hurried(how):
+    hold = Hold()
+    server = ds.serve({"held": hold}, port=0, grpc_port=0)
+
+    def hurry():
+        eventually(lambda: not is_listening(server.port))
+        if how == "Ctrl-C":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        else:
+            server.close(0)
+
+    with Wire(server, post("held", value=1)) as stuck, ThreadPoolExecutor(1) as other:
+        hold.wait_for()
+        with pytest.raises(TypeError, match="timeout must be a number"):
+            server.close("soon")
+        with pytest.raises(KeyboardInterrupt) if how == "Ctrl-C" else contextlib.nullcontext():
+            other.submit(hurry)
+            server.close(None)
+        assert stuck.refusal()[0] == 503 and server.wait(0) and not is_listening(server.grpc_port)
+    hold.release()
+
+
+def test_connections_fit_the_limit_on_open_files():
+    source = """
+import resource, dagserve as ds
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 400))
+for most in 100, 4096:
+    with ds.serve(abs, port=0, max_connections=most) as server:
+        print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], server._gateway.limits.max_connections)
+"""
+    assert run_python("-c", source) == "200 100\n400 300\n"
+
+
 SERVER = """
 import sys, dagserve as ds
 def ask(x):
@@ -144,6 +207,8 @@ def test_a_signal_finishes_admitted_requests_and_exits_cleanly(number):
                 assert process.stdout.readline() == "inside\n"
                 os.kill(process.pid, number)
                 eventually(lambda: not is_listening(process.port))
+                if number == signal.SIGTERM:
+                    os.kill(process.pid, number)
                 assert process.communicate("10\n", PATIENCE) == ("", "")
                 assert (wire.data(), process.returncode) == ([11], 0)
         finally:
@@ -158,7 +223,7 @@ import socket
 warnings.simplefilter("ignore", DeprecationWarning)
 server = ds.serve({"same": lambda x: x}, port=0)
 if not os.fork():
-    sys.exit()
+    sys.exit(not server.wait())
 os.wait()
 wire = Wire(server, post("same", x=1))
 print(wire.data())

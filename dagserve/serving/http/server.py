@@ -19,20 +19,15 @@ _DRAIN_POLL = 0.005
 
 
 class HttpServer:
-    """It takes over `listener`, and is accepting connections once it has been created."""
+    """It takes over `listener`, and accepts connections from its creation until the gateway drains."""
 
     def __init__(self, gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._routes, self._listener, self._tls = Routes(gateway), listener, tls
         self._connections: set[Connection] = set()
-        self._grace: Future[float] = Future()
         started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=[started], name="dagserve http", daemon=True)
         self._thread.start()
         started.result()
-
-    def begin_stopping(self, grace: float) -> None:
-        """Accept nothing new, and give the requests that have begun to arrive `grace` seconds."""
-        self._grace.set_result(grace)
 
     def join(self) -> None:
         self._thread.join()
@@ -57,22 +52,22 @@ class HttpServer:
             ssl_handshake_timeout=idle_timeout if self._tls else None,
         )
         started.set_result(None)
-        grace = asyncio.wrap_future(self._grace)
-        while not grace.done():
-            await asyncio.wait([grace], timeout=min(idle_timeout / 4, 1))
+        draining = asyncio.wrap_future(self._routes.gateway.draining)
+        while not draining.done():
+            await asyncio.wait([draining], timeout=min(idle_timeout / 4, 1))
             for connection in list(self._connections):
                 connection.close_if_stalled(loop.time())
         server.close()
         with self._listener, contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)  # Or a forked worker's copy would go on listening.
-        await self._drain(loop.time() + grace.result())
+        await self._drain()
 
-    async def _drain(self, deadline: float) -> None:
+    async def _drain(self) -> None:
         while True:
             await asyncio.sleep(_DRAIN_POLL)  # First, to read the requests that have already arrived.
             if not self._connections:
                 return
-            is_late = asyncio.get_running_loop().time() >= deadline
+            is_late = not self._routes.gateway.grace_left()
             for connection in list(self._connections):
                 if is_late:
                     connection.abort()

@@ -4,8 +4,9 @@
 loop uses it, and the program that hosts this server may well have such a loop.
 """
 
+import contextlib
 import functools
-import time
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,14 +58,15 @@ class RpcServer:
             self._traffic.stop()
             raise Error(f"cannot serve gRPC on {host} port {port}: {cause}") from None
 
-    def stop(self, grace: float) -> None:
-        """Accept nothing new, and give the calls under way `grace` seconds to finish."""
-        deadline = time.monotonic() + grace
-        hung_up = self._server.stop(min(grace + _LINGER, _LARGEST_OPTION))
+    def stop(self) -> None:
+        """Accept nothing new, and give the calls under way the gateway's grace to finish."""
+        hung_up = threading.Event()
+        with contextlib.suppress(RuntimeError):  # Its timer is a thread, which Python 3.12 will not start at exit.
+            hung_up = self._server.stop(_LARGEST_OPTION)
         try:
             for _ in range(2):  # A call may be on its way to its thread the first time.
-                self._traffic.drain(deadline)
-                hung_up.wait(min(_LINGER, deadline - time.monotonic()))
+                self._traffic.drain()
+                hung_up.wait(min(_LINGER, self._gateway.grace_left()))
         finally:
             self._server.stop(None)
             self._traffic.stop()

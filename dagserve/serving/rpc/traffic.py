@@ -49,10 +49,10 @@ class Traffic:
             self._end(call)
         return call
 
-    def drain(self, deadline: float) -> None:
+    def drain(self) -> None:
         """Wait for every call to end, and end each stream once it is between requests."""
         idle: set[Call] = set()
-        while (calls := self._listed()) and time.monotonic() < deadline:
+        while (calls := self._listed()) and self._gateway.grace_left():
             was_idle, idle = idle, {call for call in calls if call.method.streams and call.is_receiving}
             for call in idle & was_idle:
                 call.cut(Fault("the server is closing", Status.UNAVAILABLE))
