@@ -3,10 +3,14 @@
 import logging
 
 cimport cython
+from libc.stdint cimport int64_t
 
 from dagserve_ext.deadlock cimport block_loop, on_shared_loop
 from dagserve_ext.mailbox cimport Mailbox
 from dagserve_ext.pool cimport Driver, Task
+
+cdef int64_t QUICK_CALL = 250_000
+cdef int64_t LONGEST_DELAY = 1_000_000
 
 
 cdef class Delivery(Task):
@@ -86,21 +90,26 @@ cdef inline bint _has_nothing_else(Driver here) noexcept:
 
 
 @cython.final
-cdef class LastRing(Task):
-    """Wakes a loop as the last thing that a worker does, with the GIL free.
+cdef class Ring(Task):
+    """Wakes a loop once the worker knows what it does next.
 
-    Where the two share a core, the loop would else be switched in only to wait for the GIL. Meanwhile the worker counts
-    as on its way to its pool, so the loop's next call wakes nobody.
+    If that is more quick work, the results go some at a time, or the two threads would trade the GIL for each. If it is
+    nothing, the GIL is freed first: on a shared core the loop would else be switched in only to wait for it. Meanwhile
+    the worker counts as on its way to its pool, so the loop's next call wakes nobody.
     """
 
     cdef Mailbox mailbox
+    cdef bint may_wait
 
     cdef int run(self, Driver here) except -1:
-        if not _has_nothing_else(here) or here.home.waking:
-            return self.mailbox.ring()
-        here.home.waking = True
-        self.mailbox.ring_without_gil()
-        here.home.waking = False
+        if self.may_wait and here.first is not None:
+            self.mailbox.ring_by(here.home.clock, here.time + LONGEST_DELAY)
+        elif not _has_nothing_else(here) or here.home.waking:
+            self.mailbox.ring()
+        else:
+            here.home.waking = True
+            self.mailbox.ring_without_gil()
+            here.home.waking = False
 
     cdef int crash(self, error, Driver here) except -1:
         self.mailbox.ring()
@@ -112,13 +121,15 @@ cdef class LoopRequest(Request):
 
     cdef int notify(self, Driver here) except -1:
         cdef LoopFuture future = self.future
-        cdef LastRing task
-        if future is None or not future.finish():
+        cdef Ring task
+        if future is None:
             return 0
-        if not _has_nothing_else(here):
+        future.finish()
+        if future.mailbox.rung or not _has_nothing_else(here):
             return future.mailbox.ring()
-        task = LastRing.__new__(LastRing)
+        task = Ring.__new__(Ring)
         task.mailbox, task.pool = future.mailbox, self.scope.courier
+        task.may_wait = here.time - self.began < QUICK_CALL
         task.schedule(here)
 
     def take(self):

@@ -11,4 +11,4 @@ cdef class LoopFuture:
     cdef bint finished, resumed
     cdef public bint _asyncio_future_blocking
 
-    cdef bint finish(self) except -1
+    cdef int finish(self) except -1

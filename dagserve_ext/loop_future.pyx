@@ -8,14 +8,12 @@ cimport cython
 
 @cython.final
 cdef class LoopFuture:
-    cdef bint finish(self) except -1:
-        """True if this is the first thing in the mailbox, which then has to be rung."""
+    cdef int finish(self) except -1:
+        """The mailbox then has to be rung."""
         resume = self._resume
-        if self.finished:
-            return False
-        self.finished = True
-        self.mailbox.post(resume)
-        return len(self.mailbox.actions) == 1
+        if not self.finished:
+            self.finished = True
+            self.mailbox.post(resume)
 
     def _resume(self):
         wake_task, context = self.wake_task, self.task_context

@@ -17,6 +17,15 @@ cdef object _latest = weakref.ref(Mailbox.__new__(Mailbox))
 
 
 @cython.final
+cdef class Alarm(Timer):
+    cdef Mailbox mailbox
+
+    cdef int fire(self) except -1:
+        self.mailbox.alarm = None
+        self.mailbox.ring()
+
+
+@cython.final
 cdef class Mailbox:
     """The loop watches a pipe, and so keeps this until it is closed."""
 
@@ -46,17 +55,27 @@ cdef class Mailbox:
         if self._claim_ring():
             write(self.writer, <char *>b"!", 1)
 
-    cdef void ring_without_gil(self) noexcept:
+    cdef int ring_by(self, Clock clock, int64_t due) except -1:
+        """Ring at `due`, unless somebody does before."""
+        cdef Alarm alarm = Alarm() if self.alarm is None else None
+        if alarm is not None and self.alarm is None and self.actions and not self.rung:
+            self.alarm, alarm.mailbox = alarm, self
+            clock.arm(alarm, due)
+
+    cdef int ring_without_gil(self) except -1:
         if self._claim_ring():
             self.ringers += 1
             with nogil:
                 write(self.writer, <char *>b"!", 1)
             self.ringers -= 1
 
-    cdef bint _claim_ring(self) noexcept:
+    cdef bint _claim_ring(self) except -1:
         if self.rung or not self.actions:
             return False
         self.rung = True
+        if self.alarm is not None:
+            self.alarm.leave_heap()
+            self.alarm = None
         return True
 
     def _empty(self):

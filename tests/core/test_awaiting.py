@@ -79,6 +79,18 @@ def test_an_exit_from_one_task_leaves_the_other_results_to_be_had(runner, hold):
     assert isinstance(tasks[0].exception(), SystemExit)
 
 
+def test_quick_results_do_not_wait_for_a_stuck_call_behind_them(runner, hold):
+    step = ds.op(lambda x: x or hold(x), replicas=1).start()
+
+    async def main():
+        *quick, stuck = (asyncio.create_task(step.acall(number)) for number in range(9, -1, -1))
+        answers = await asyncio.wait_for(asyncio.gather(*quick), PATIENCE)
+        hold.release()
+        return answers, await stuck
+
+    assert runner.run(main()) == (list(range(9, 0, -1)), 0)
+
+
 def test_a_closed_loop_leaves_no_file_open():
     with ds.op(increment) as step:
         asyncio.run(step.acall(0))

@@ -139,3 +139,11 @@ def test_progress_without_its_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ds.Error, match=r"dagserve\[progress\]"):
         list(ds.op(double).map(range(3), progress=True))
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_quick_results_do_not_wait_for_stuck_calls_behind_them(hold, ordered):
+    results = ds.op(lambda x: x if x < 3 else hold(x), replicas=1).map(range(30), ordered=ordered)
+    assert [next(results) for _ in range(3)] == [0, 1, 2]
+    hold.release()
+    assert list(results) == list(range(3, 30))
