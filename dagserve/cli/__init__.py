@@ -9,13 +9,18 @@ from dagserve.cli.printing import show
 from dagserve.errors import Error
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dagserve", description="Serve models and pipelines, and explain, convert and encrypt model files."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     serve.add_command(commands)
     model_files.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     known, others = parser.parse_known_args(argv)
     arguments = vars(known)
     command, as_json = arguments.pop("command"), arguments.pop("json", False)
