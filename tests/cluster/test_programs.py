@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from tests.checkout import ROOT
 from tests.cluster.support import PATIENCE
-from tests.core.support import ROOT
 from tests.live.support import adder
 
 NOTEBOOK = """

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 import numpy as np
 
 import dagserve as ds
-from tests.checkout import ROOT, python
+from tests.checkout import python
 
 PATIENCE = 10  # Seconds after which a wait counts as a hang.
 SOON = 0.03  # A timeout that a test waits out.
@@ -237,7 +237,7 @@ def assert_same(got, want):
 
 def run_python(*arguments, quiet=True):
     """What a new interpreter prints. It must exit cleanly and, if `quiet`, with nothing on stderr."""
-    done = python(*arguments, cwd=ROOT, timeout=4 * PATIENCE)
+    done = python(*arguments, timeout=4 * PATIENCE)
     assert not (quiet and done.stderr), done.stdout + done.stderr
     return done.stdout
 

@@ -18,7 +18,8 @@ import pytest
 import trustme
 
 import dagserve as ds
-from tests.core.support import FOREVER, PATIENCE, ROOT, Hold, as_async, double, eventually, run_python
+from tests.checkout import ROOT
+from tests.core.support import FOREVER, PATIENCE, Hold, as_async, double, eventually, run_python
 from tests.serving.raw_http import Wire, post
 from tests.serving.support import fetch, infer, infer_body, pending
 

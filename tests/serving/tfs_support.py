@@ -1,15 +1,14 @@
 """Steps and SavedModels for the tests of TensorFlow Serving's APIs."""
 
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import pytest
 
 import dagserve as ds
+from tests.checkout import CORPUS
 from tests.models.builders import new_session, tf, v1
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus"
 CLASSIFY, REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason="needs ../shared/corpus")
 
