@@ -25,6 +25,8 @@ cdef class Exchange(Request):
     def __init__(self, routes, str method, str path, dict headers):
         self.method, self.path, self.headers = method, path, headers
         self.open(routes)
+        self.close()  # ASGI middleware may have changed the body, so its declared length only serves to refuse early.
+        self.missing = 0
 
     cdef int open(self, routes) except -1:
         self.routes, self.body = routes, b""
@@ -82,6 +84,8 @@ cdef class Exchange(Request):
                     self.body = memoryview(self.pieces)
                 if b"content-encoding" in self.headers:
                     self.body = await self.routes.inflate(self)
+                if self.routes.gateway.bindings.changed() and not self.route.is_public:
+                    await asyncio.to_thread(self.routes.gateway.update)
                 response = await self.route.handle(self)
         except BaseException as error:  # An op may raise anything, even SystemExit or a CancelledError of its own.
             if isinstance(error, GeneratorExit) or asyncio.current_task().cancelling():

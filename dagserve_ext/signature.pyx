@@ -152,12 +152,12 @@ cdef class Input:
         return self.cast(source)
 
     cdef cnp.ndarray cast(self, source):
-        if source.dtype.isbuiltin == 2:  # bfloat16 and its kin, which compare only with some of NumPy's own types.
-            source = source.astype(np.float64)
         if source.dtype.kind == "c" and self.dtype.kind != b"c":
             self.require_unchanged(source, source.imag != 0)
             source = source.real
         with np.errstate(all="ignore"):
+            if source.dtype.isbuiltin == 2:  # bfloat16 and its kin, which compare only with some of NumPy's own types.
+                source = source.astype(np.float64)
             cast = source.astype(self.dtype, order="C")
             if not (source.dtype.itemsize < self.dtype.itemsize and np.can_cast(source.dtype, self.dtype)):
                 self.require_unchanged(source, changed_by_cast(source, cast))

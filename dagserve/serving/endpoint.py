@@ -98,7 +98,10 @@ class Endpoint:
 
     def answer(self, result: Any) -> Answer:
         if self._is_experiment:
-            return Answer(tensors_of(result[0], "variant") | tensors_of(result[1]), self.version)
+            variant, outputs = tensors_of(result[0], "variant"), tensors_of(result[1])
+            for name in variant.keys() & outputs.keys():
+                raise TypeError(f"the result has a part named {name!r}, which is also the experiment's")
+            return Answer(variant | outputs, self.version)
         return Answer(tensors_of(result, self._lone_name), self.version)
 
     def _wrong_names(self, inputs: Mapping[str, Tensor]) -> Fault:

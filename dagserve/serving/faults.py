@@ -1,5 +1,7 @@
 """What a client is told of an error."""
 
+import contextlib
+
 from dagserve.errors import Closed, InputError, Overloaded, logger
 from dagserve_ext.faults import Fault, Status
 from dagserve_ext.routing import NotOffered
@@ -19,7 +21,9 @@ def fault_of(error: BaseException) -> Fault:
     """The client gets the cause. The traceback of an unexpected error goes to the log."""
     if isinstance(error, Fault):
         return error
-    message = str(error) + "".join(f" ({note})" for note in getattr(error, "__notes__", ()) if "\n" not in note)
+    message = ""
+    with contextlib.suppress(Exception):  # An op's own class of error may fail to print.
+        message = str(error) + "".join(f" ({note})" for note in getattr(error, "__notes__", ()) if "\n" not in note)
     for kind, status in _EXPECTED.items():
         if isinstance(error, kind):
             return Fault(message or kind.__name__, status)

@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import math
 import re
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from dagserve.serving.served import Served
 from dagserve.serving.served_model import ServedModel, model_in
 from dagserve.steps.decorated import name_of
 from dagserve.steps.op import as_step
+from dagserve_ext.bindings import Bindings
 from dagserve_ext.budget import Budget
 
 Steps: TypeAlias = Mapping[str, Callable[..., Any]] | Callable[..., Any]
@@ -39,6 +41,7 @@ class Gateway:
         self._drain_by = math.inf
         self.replies: Counter[tuple[str, int | str]] = Counter()  # By transport and status.
         self._token = None if token is None else token.encode()
+        self._updating = threading.Lock()
         self.served: dict[str, Served] = {}
         try:
             # Models go first, so that one which a pipeline also uses loads once, with all its signatures.
@@ -47,6 +50,7 @@ class Gateway:
                 model = model_in(step)
                 self.served[name] = Served(name, step) if model is None else ServedModel(name, step, model)
             self.served = {name: self.served[name] for name in steps}
+            self.update()
         except BaseException:
             self.close()
             raise
@@ -54,6 +58,15 @@ class Gateway:
     @property
     def is_ready(self) -> bool:
         return not self.is_draining and all(each.is_ready for each in self.served.values())
+
+    def update(self) -> None:
+        """For when `bindings` have changed, as in a notebook: a pipeline's inputs may then have other types."""
+        with self._updating:
+            for each in self.served.values():
+                if each.bindings.changed():
+                    with contextlib.suppress(Exception):  # A call to that step will say why, and the others go on.
+                        each.describe()
+            self.bindings = Bindings(others=[each.bindings for each in self.served.values()])
 
     def find(self, name: str) -> Served:
         if name not in self.served:

@@ -41,11 +41,13 @@ def to_json(name: str, tensor: Tensor) -> Any:
             return texts_of(tensor).tolist()
         except UnicodeDecodeError:
             raise Fault(f"{name!r} holds bytes that are not UTF-8, so ask for it as binary") from None
-    if tensor.dtype.kind not in "biuf" or tensor.dtype.char == "e":
+    if tensor.dtype.kind not in "biuf" or tensor.dtype.char in "eg":
         if not np.can_cast(tensor.dtype, np.float32):
             raise Fault(f"{name!r} is {tensor.dtype.name}, which JSON cannot carry", Status.UNIMPLEMENTED)
         tensor = tensor.astype(np.float32)
-    text = dump(np.ascontiguousarray(tensor) if tensor.ndim else tensor[()])
+    text = dump(np.ascontiguousarray(tensor))
+    if not tensor.ndim:
+        text = text[1:-1]
     if b"n" in text:  # The library writes null for whatever is not finite.
         spelled = [_SPELLINGS[str(value)] for value in tensor[~np.isfinite(tensor)].tolist()]
         text = b"".join([part + word for part, word in zip(text.split(b"null"), [*spelled, b""], strict=True)])

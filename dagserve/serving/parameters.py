@@ -56,6 +56,13 @@ class Parameter:
         return tensor.tolist() if self.plain or not (tensor.ndim or self.spec) else tensor
 
 
+class _Key(Parameter):
+    """A key of no one type."""
+
+    def value_of(self, tensor: Tensor) -> Any:
+        return tensor.item() if tensor.size == 1 else tensor
+
+
 @attrs.frozen
 class Parameters:
     named: Sequence[Parameter]
@@ -86,8 +93,9 @@ def parameters_of(step: Step[..., Any]) -> Parameters:
     if isinstance(step, Each) and named:
         named[0] = _one_axis_more(named[0])
     if isinstance(step, Switch | Experiment):
-        keys = {type(key) for key in step.keys} if isinstance(step, Switch) else set()
-        key = _annotated("key", keys.pop() if len(keys) == 1 else None)
+        keys = [key for key in step.keys if key is not None] if isinstance(step, Switch) else []
+        kind = next((kind for kind in _SCALARS if keys and all(isinstance(key, kind) for key in keys)), None)
+        key = _annotated("key", kind) if kind else _Key("key")
         named = [key, *(_agreed(each, index, inner) for index, each in enumerate(named))]
     return Parameters(named, inner[0].takes_any_name)
 
@@ -95,6 +103,8 @@ def parameters_of(step: Step[..., Any]) -> Parameters:
 def declared(step: Step[..., Any], side: str) -> Mapping[str, TensorSpec | None] | None:
     """A model, or a step on another server, lists its inputs and outputs."""
     if not isinstance(getattr(type(step), side, None), property):
+        return None
+    if step._door.stand_in and step._door.share.service is None:  # What a test has overridden is not loaded.
         return None
     try:
         return getattr(step, side)  # type: ignore[no-any-return]
@@ -195,6 +205,7 @@ def _one_axis_more(parameter: Parameter) -> Parameter:
 
 
 def _agreed(parameter: Parameter, index: int, branches: Sequence[Parameters]) -> Parameter:
-    if all(index < len(each.named) and each.named[index].spec == parameter.spec for each in branches):
+    peers = [each.named[index] for each in branches if index < len(each.named)]
+    if [(each.spec, each.plain) for each in peers] == [(parameter.spec, parameter.plain)] * len(branches):
         return parameter
     return Parameter(parameter.name, required=parameter.required, by_position=parameter.by_position)

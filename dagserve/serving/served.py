@@ -4,19 +4,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from dagserve.backends.choices import DEFAULT_SIGNATURE
+from dagserve.runtime.life import watch_stand_ins
 from dagserve.serving.endpoint import Endpoint
 from dagserve.serving.faults import Fault, Status
+from dagserve.steps.pipeline import Pipeline
 from dagserve.steps.step import Step
+from dagserve_ext.bindings import Bindings
 
 
 class Served:
     """Anything but a model has one version, 1, and one signature. Creating it starts the step."""
 
     platform = "dagserve"
+    bindings = Bindings()
+    """When they change, it has to be described again."""
 
     def __init__(self, name: str, step: Step[..., Any]) -> None:
         self.name, self.step = name, step.start()
-        self._describe()
+        self.describe()
 
     @property
     def is_ready(self) -> bool:
@@ -47,5 +52,14 @@ class Served:
     def close(self) -> None:
         """Release what was started for serving alone. The step stays its owner's."""
 
-    def _describe(self) -> None:
+    def describe(self) -> None:
+        """This may load a model, or ask another server."""
+        watched, steps, seen = [watch_stand_ins()], [self.step], set()
+        for step in steps:
+            if step not in seen:
+                seen.add(step)
+                if isinstance(step, Pipeline):
+                    watched.append(step._trace().bindings)
+                steps += step._parts()
         self._signatures = {DEFAULT_SIGNATURE: Endpoint(self.step)}
+        self.bindings = Bindings(others=watched)

@@ -1,5 +1,6 @@
 """Tensors on the wire: their types, their declared shapes, and their bytes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -17,7 +18,8 @@ Tensor: TypeAlias = NDArray[Any]
 Buffer: TypeAlias = bytes | memoryview
 
 STRINGS = np.dtype(object)
-_MOST_ROWS_OF_NOTHING = 2**24  # An empty tensor of shape [2**40, 0] costs its sender nothing, but a step a lot.
+# An empty tensor of shape [2**40, 0] costs its sender nothing, but a step a lot. Each row may become an object.
+_MOST_ROWS_OF_NOTHING, _MOST_CELLS_OF_NOTHING = 2**18, 2**24
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -53,7 +55,10 @@ def count_elements(name: str, shape: Sequence[Any]) -> int:
         if type(size) is not int or not 0 <= size < 2**63:
             raise Fault(f"the shape of {name!r} must hold whole numbers from 0 up, but is {list(shape)}")
     count = math.prod(shape)
-    if not count and math.prod(filter(None, shape)) > _MOST_ROWS_OF_NOTHING:
+    if not count and (
+        math.prod(itertools.takewhile(bool, shape)) > _MOST_ROWS_OF_NOTHING
+        or math.prod(filter(None, shape)) > _MOST_CELLS_OF_NOTHING
+    ):
         raise Fault(f"{name!r} is empty, but its other axes are too long: {list(shape)}")
     return count
 
@@ -83,7 +88,7 @@ def to_bytes(tensor: Tensor) -> Buffer:
 
 def as_tensor(name: str, value: Any) -> Tensor:
     """An array, a number, a string, or nested lists of them, in a form that the protocols can carry."""
-    if type(value) is np.ndarray and value.dtype in _DATATYPES and value.dtype is not STRINGS:
+    if type(value) is np.ndarray and value.dtype in _DATATYPES and value.dtype.kind != "O":
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise TypeError(f"{name!r} has masked values, which no protocol can carry")
@@ -92,7 +97,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
         tensor = np.asarray(
             bytes(value) if isinstance(value, bytearray) else value, STRINGS if _is_text(value) else None
         )
-        if tensor.dtype.kind in "SUT":
+        if tensor.dtype.kind in "OSUT" and tensor.dtype is not STRINGS:  # Unpickled, it is equal but not the same.
             tensor = np.asarray(value, STRINGS)
         if tensor.dtype is STRINGS and not all(isinstance(item, bytes | str) for item in tensor.flat):
             tensor = np.asarray(tensor.tolist())

@@ -144,6 +144,8 @@ def test_narrow_types_are_cast_by_the_same_rules():
     assert bound([1.5, 0.1], ml_dtypes.bfloat16)[0] == 1.5
     assert bound([7, -8], ml_dtypes.int4).tolist() == [7, -8]
     assert bound(np.array([2], ml_dtypes.bfloat16), "int32").tolist() == [2]
+    with np.errstate(all="raise"):
+        assert np.isnan(bound(np.array([0x7F81], np.uint16).view(ml_dtypes.bfloat16), "float32"))
     for value, dtype in [(257, "bfloat16"), (1e39, "bfloat16"), (8, "int4"), (1000.0, "float8_e4m3fn")]:
         with pytest.raises(InputError):
             bound([value], getattr(ml_dtypes, dtype))

@@ -1,5 +1,6 @@
 """`ds.asgi` under uvicorn, alone and mounted in FastAPI."""
 
+import asyncio
 import contextlib
 import json
 import socket
@@ -67,3 +68,30 @@ def test_a_disconnect_drops_the_queued_call():
         eventually(lambda: pending(step) == 1)
         hold.finish([first])
         assert (infer(server, "held", value=2), hold.seen) == ({"output": 2}, [0, 2])
+
+
+PATH = "/v1/models/double:predict"
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        {"path": PATH},
+        {"path": PATH, "raw_path": b"/before/it/was/rewritten"},
+        {"path": f"/ml{PATH}", "root_path": "/proxy/ml", "app_root_path": "/proxy"},
+        {"path": PATH, "headers": [(b"content-length", b"3")]},
+        {"path": PATH, "headers": [(b"content-length", b"100000")]},
+    ],
+)
+def test_what_other_servers_and_middleware_make_of_a_request(scope):
+    sent = []
+
+    async def receive_over_and_over():
+        return {"type": "http.request", "body": b'{"instances": [1]}'}
+
+    async def send(message):
+        sent.append(message)
+
+    app = ds.asgi(double)
+    asyncio.run(app({"type": "http", "method": "POST", "headers": [], **scope}, receive_over_and_over, send))
+    assert (json.loads(sent[1]["body"]), app._routes.budget._held) == ({"predictions": [2]}, 0)

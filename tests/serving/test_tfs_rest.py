@@ -418,3 +418,8 @@ def test_models_of_strings(serve, name):
             assert output == np.char.decode(array).tolist()
         else:
             np.testing.assert_allclose(output, array, atol=1e-4)
+
+
+def test_a_feature_may_be_named_like_a_part_of_predict(serve):
+    server = serve({"m": lambda inputs: {"outputs": np.ones(len(inputs), np.float32)}})
+    assert call(server, "m:regress", examples=[{"inputs": [1, 2], "instances": [0.5]}]) == {"results": [1]}

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import enum
+import pickle
 from typing import Annotated
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from numpy.typing import NDArray
 
 import dagserve as ds
-from tests.core.support import add, double
+from tests.core.support import add, double, same
 from tests.serving.support import fetch, infer
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -110,3 +112,70 @@ def test_combinators_take_a_key_and_their_first_steps_inputs(serve):
 def test_results(serve, result, outputs):
     reply = infer(serve({"give": lambda: result}), "give")
     assert reply == outputs if isinstance(outputs, dict) else reply[0] >= 500 and outputs in reply[1]
+
+
+def test_results_whose_dtypes_only_equal_the_usual_ones(serve):
+    from_a_worker = pickle.loads(pickle.dumps(np.array([b"a"], object)))
+    server = serve({"m": lambda: {"text": from_a_worker, "count": np.array(1, np.longlong)}})
+    assert infer(server, "m") == {"text": ["a"], "count": 1}
+    assert fetch(server, "/v1/models/m:predict", {"inputs": {}}) == (200, {"outputs": {"text": ["a"], "count": 1}})
+
+
+def test_keys_and_branches_mean_the_same_from_every_client(serve):
+    def text(x: str):
+        return type(x).__name__
+
+    def raw(x: bytes):
+        return type(x).__name__
+
+    kind = enum.StrEnum("Kind", "text raw")
+    steps = {"pick": ds.switch({kind.text: text, kind.raw: raw}, text), "try": ds.Experiment({"a": same})}
+    server = serve(steps | {"clash": ds.Experiment({"a": lambda x: {"variant": x}})})
+    binary = {"key": {"b64": "cmF3"}, "x": {"b64": "cmF3"}}
+    assert fetch(server, "/v1/models/pick:predict", {"inputs": binary}) == (200, {"outputs": "bytes"})
+    assert infer(server, "try", key=["someone"], x=1) == {"variant": "a", "output": 1}
+    assert "named 'variant'" in infer(server, "clash", key=1, x=1)[1]
+
+
+def test_an_empty_tensor_may_not_stand_for_millions_of_rows(serve):
+    server = serve({"m": lambda x: len(x)})
+    assert infer(server, "m", x=np.empty((0, 2**22))) == {"output": 0}
+    assert "other axes are too long" in infer(server, "m", x=np.empty((2**22, 0)))[1]
+
+
+def test_an_error_that_cannot_be_printed_is_still_answered(serve):
+    class Unprintable(Exception):
+        __str__ = None
+
+    def fail():
+        raise Unprintable
+
+    assert infer(serve({"m": fail}), "m") == (500, "Unprintable: ")
+
+
+def test_types_follow_the_names_that_a_pipeline_reads(serve):
+    import tritonclient.grpc as triton
+
+    def taking(kind):
+        def spell(x: kind):
+            return repr(x)
+
+        return ds.op(spell)
+
+    inner = taking(int)
+    middle = ds.pipeline(lambda x: inner(x))
+    server = serve({"m": ds.pipeline(lambda x: middle(x)), "other": same}, grpc_port=0)
+    assert infer(server, "m", x=1) == {"output": "1"}
+    inner = None
+    assert (infer(server, "m", x=1)[0], infer(server, "other", x=1)) == (500, {"output": 1})
+    inner = taking(float)
+    assert infer(server, "m", x=1.5) == {"output": "1.5"}
+    inner = taking(bool)
+    with triton.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client:
+        assert client.get_model_metadata("m").inputs[0].datatype == "BOOL"
+
+
+def test_a_model_that_is_overridden_in_a_pipeline_does_not_load(serve, tmp_path):
+    model = ds.Model(tmp_path / "absent.onnx")
+    with ds.testing.override(model, double):
+        assert infer(serve({"m": ds.pipeline(lambda x: model(x))}), "m", x=2) == {"output": 4}

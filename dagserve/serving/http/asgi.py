@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, TypeAlias
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.messages import Response
@@ -56,7 +56,7 @@ async def _read_and_respond(exchange: Exchange, receive: Receive) -> Response | 
             break
     if exchange.fault is not None:
         return await exchange.respond()
-    responding, leaving = asyncio.ensure_future(exchange.respond()), asyncio.ensure_future(receive())
+    responding, leaving = asyncio.ensure_future(exchange.respond()), asyncio.ensure_future(_gone(receive))
     try:
         await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
         return responding.result() if responding.done() else None
@@ -65,12 +65,18 @@ async def _read_and_respond(exchange: Exchange, receive: Receive) -> Response | 
         leaving.cancel()
 
 
+async def _gone(receive: Receive) -> None:
+    if (await receive())["type"] != "http.disconnect":  # Middleware that has read the body may give it over and over.
+        await asyncio.Event().wait()
+
+
 def _path_below_root(scope: Message) -> str:
-    """The raw path, in which a slash inside a name is still told from those between names."""
-    raw: str = (
-        scope["raw_path"].partition(b"?")[0].decode(errors="replace") if scope.get("raw_path") else quote(scope["path"])
-    )
-    root = scope.get("root_path", "").rstrip("/")
-    if not scope["path"].startswith(f"{root}/"):
-        return raw
-    return "/" + raw.split("/", root.count("/") + 1)[-1]
+    """Percent-encoded as it came, so that a slash inside a name is still told from those between names."""
+    path, raw = scope["path"], (scope.get("raw_path") or b"").partition(b"?")[0].decode(errors="replace")
+    if unquote(raw) != path:  # The server gives none, or middleware has rewritten the path.
+        raw = quote(path, safe="/:")
+    whole = scope.get("root_path", "").rstrip("/")
+    for root in whole, whole.removeprefix(scope.get("app_root_path", "").rstrip("/")):  # A proxy may have cut its part.
+        if path.startswith(f"{root}/"):
+            return "/" + raw.split("/", root.count("/") + 1)[-1]
+    return raw

@@ -83,6 +83,8 @@ class Call:
         size, budget = len(received[0]), self._gateway.budget
         if self.method.is_public and size > _LONGEST_PUBLIC_MESSAGE:
             raise Fault(f"a health check takes at most {_LONGEST_PUBLIC_MESSAGE} bytes", Status.TOO_LARGE)
+        if self._gateway.bindings.changed() and not self.method.is_public:
+            self._gateway.update()
         budget.take(size, None if self.method.is_public else 0)
         work = None
         try:

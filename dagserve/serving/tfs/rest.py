@@ -49,7 +49,7 @@ async def _metadata(spec: ModelSpec, request: Request) -> Response:
 
 
 async def _predict(spec: ModelSpec, request: Request) -> Response:
-    content, endpoint = _open(spec, request)
+    content, endpoint = _open(spec, request, "instances", "inputs")
     inference = Inference(endpoint, read_inputs(content, endpoint), timeout=request.timeout, checks_shapes=False)
     key, write = ("predictions", write_rows) if "instances" in content else ("outputs", write_columns)
     del content  # It is many times the size of the body, and the step may be slow.
@@ -67,8 +67,8 @@ async def _evaluate(method: str, spec: ModelSpec, request: Request) -> Response:
     return Response.json({"results": to_json("outputs", regressions_of(answer, len(examples)))})
 
 
-def _open(spec: ModelSpec, request: Request) -> tuple[dict[str, Any], Endpoint]:
-    content = parse_object(request.body, spec.gateway.limits, ("instances", "inputs"))
+def _open(spec: ModelSpec, request: Request, *tensor_keys: str) -> tuple[dict[str, Any], Endpoint]:
+    content = parse_object(request.body, spec.gateway.limits, tensor_keys)
     signature = content.get("signature_name", "")
     if type(signature) is not str:
         raise Fault("'signature_name' must be a string")
