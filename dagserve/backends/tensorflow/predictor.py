@@ -202,9 +202,12 @@ def _setup_stages(
         stages[f"restoring the variables from {prefix}"] = restorers
     if not main:
         stages["initialising the variables"] = state.unrestored_initialisers(graph, needed, restorers)
-    stages["initialising the model"] = initialisers
+    # TensorFlow optimises the graph anew for each stage, even one that does nothing, as most main operations do.
+    stages["initialising the model"] = [
+        name for name in initialisers if graph.nodes[name].op != "NoOp" or graph.nodes[name].input
+    ]
     # The first run also places every node, so even an empty one finds faults that would wait for the first call.
-    return {"preparing the graph": [graph.add("NoOp")]} | {purpose: ops for purpose, ops in stages.items() if ops}
+    return {purpose: ops for purpose, ops in stages.items() if ops} or {"preparing the graph": [graph.add("NoOp")]}
 
 
 @contextlib.contextmanager
