@@ -16,6 +16,10 @@ from libc.string cimport memcmp, memcpy, strlen
 
 from dagserve_ext.json_numbers cimport Number, read_number
 
+cdef extern from "Python.h":
+    int PyGC_Disable()
+    int PyGC_Enable()
+
 cnp.import_array()
 
 cdef enum:
@@ -33,6 +37,7 @@ def read_json(text, tensor_keys=()):
     cdef Reader reader = Reader.__new__(Reader)
     cdef Py_buffer view
     PyObject_GetBuffer(text, &view, PyBUF_SIMPLE)
+    cdef bint was_collecting = PyGC_Disable()  # Or most of the time for many small lists goes on looking for cycles.
     try:
         reader.at = reader.start = <const char*>view.buf
         reader.end, reader.tensor_keys = reader.start + view.len, tensor_keys
@@ -43,6 +48,8 @@ def read_json(text, tensor_keys=()):
             raise reader.error("expected nothing more")
         return value
     finally:
+        if was_collecting:
+            PyGC_Enable()
         PyMem_Free(reader.numbers)
         PyBuffer_Release(&view)
 

@@ -383,3 +383,12 @@ print(triton.service_pb2.ModelStreamInferResponse.FromString(next(stream)).error
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=25)
     assert (done.returncode, "no model is named" in done.stdout, "Traceback" in done.stderr) == (0, True, False), done
+
+
+def test_an_ops_stop_iteration_is_reported_as_itself(serve):
+    server = serve({"m": lambda: next(iter(()))}, grpc_port=0)
+    with (
+        triton.InferenceServerClient(f"127.0.0.1:{server.grpc_port}") as client,
+        pytest.raises(Exception, match=r"INTERNAL.*StopIteration"),
+    ):
+        client.infer("m", [])

@@ -56,7 +56,8 @@ async def _read_and_respond(exchange: Exchange, receive: Receive) -> Response | 
             break
     if exchange.fault is not None:
         return await exchange.respond()
-    responding, leaving = asyncio.ensure_future(exchange.respond()), asyncio.ensure_future(_gone(receive))
+    responding: asyncio.Task[Response] = asyncio.create_task(exchange.respond())
+    leaving = asyncio.create_task(_gone(receive))
     try:
         await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
         return responding.result() if responding.done() else None

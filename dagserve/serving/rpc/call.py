@@ -92,7 +92,9 @@ class Call:
                 work = self.method.handle(self._gateway, self.method.read(received.pop()))
             except DecodeError as cause:
                 raise Fault(f"the message is not valid protobuf: {cause}") from None
-            return _serialized(work.encode(*map(self._run, work.inferences)) if isinstance(work, Work) else work)
+            if not isinstance(work, Work):
+                return _serialized(work)
+            return _serialized(work.encode(*[self._run(each) for each in work.inferences]))
         finally:
             self._abandon = None
             budget.give_back(size)
