@@ -55,7 +55,8 @@ async def _read_and_respond(exchange: Exchange, receive: Receive) -> Response | 
         if not message.get("more_body"):
             break
     if exchange.fault is not None:
-        return await exchange.respond()
+        refusal: Response = await exchange.respond()
+        return refusal
     responding: asyncio.Task[Response] = asyncio.create_task(exchange.respond())
     leaving = asyncio.create_task(_gone(receive))
     try:
