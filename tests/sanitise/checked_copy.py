@@ -1,51 +1,63 @@
-"""A copy of the checkout whose extension is built with every check on, and the environment that runs it.
+"""A copy of the checkout whose extension is built with every check on, and a `python` that can load it.
 
 It is a whole copy so that the interpreters that tests start get the checked extension too.
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+from tests.checkout import ROOT
+
+COPY = ROOT / "build" / f"sanitise-{sys.implementation.cache_tag}"
+PYTHON = COPY / "python"
+REPORTS = COPY / "reports"  # Files, since a test may hide or expect the failure of a process that it starts.
+
 FOLDERS = ["dagserve", "dagserve_ext", "tests", "examples"]
 FILES = ["setup.py", "pyproject.toml", "README.md"]
 
 BUILD = "import setup; setup.main(boundscheck=True, nonecheck=True)"
 SANITISERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 CFLAGS = f"{SANITISERS} -O0 -g1 -DCYTHON_USE_FREELISTS=0"  # A free list would hide a use after free.
-SWITCH_OFTEN = "import sys\n\nsys.setswitchinterval(1e-6)\n"
+
+SITECUSTOMIZE = f"""import os, sys
+sys.setswitchinterval(1e-6)
+sys.executable = {str(PYTHON)!r}
+os.environ.pop("LD_PRELOAD", None)  # It is for Python alone. With it, curl hangs.
+"""
 
 
-def refresh(copy):
+def make():
     """Files keep their times, so only what has changed is compiled again."""
+    for folder in [*FOLDERS, REPORTS.name]:
+        shutil.rmtree(COPY / folder, ignore_errors=True)
     for folder in FOLDERS:
-        shutil.rmtree(copy / folder, ignore_errors=True)
-        shutil.copytree(CHECKOUT / folder, copy / folder, ignore=shutil.ignore_patterns("*.so", "__pycache__", ".*"))
+        shutil.copytree(ROOT / folder, COPY / folder, ignore=shutil.ignore_patterns("*.so", "__pycache__", ".*"))
     for file in FILES:
-        shutil.copy2(CHECKOUT / file, copy)
-    (copy / "sitecustomize.py").write_text(SWITCH_OFTEN)
-
-
-def build(copy):
+        shutil.copy2(ROOT / file, COPY)
+    REPORTS.mkdir()
     command = [sys.executable, "-c", BUILD, "--quiet", "build_ext", "--inplace"]
-    subprocess.run(command, cwd=copy, env=os.environ | {"CFLAGS": CFLAGS}, check=True)
+    subprocess.run(command, cwd=COPY, env=os.environ | {"CFLAGS": CFLAGS}, check=True)
+    _write_python()
 
 
-def environment(copy, reports):
-    """Reports go to files in `reports`, since a test may hide or expect the failure of a process that it starts."""
+def _write_python():
     compiler = os.environ.get("CC", sysconfig.get_config_var("CC")).split()
     runtimes = [
         subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")  # Without the second, an engine's first C++ exception aborts.
     ]
-    return os.environ | {
+    variables = {
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": f"log_path='{reports}/address':detect_leaks=0:allocator_may_return_null=1",
-        "UBSAN_OPTIONS": f"log_path='{reports}/behaviour':print_stacktrace=1",
+        "ASAN_OPTIONS": f"log_path='{REPORTS}/address':detect_leaks=0:allocator_may_return_null=1",
+        "UBSAN_OPTIONS": f"log_path='{REPORTS}/behaviour':print_stacktrace=1",
         "PYTHONMALLOC": "malloc",  # Python's own allocator would hide its objects from the sanitiser.
-        "PYTHONPATH": str(copy),
     }
+    settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    path = f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(COPY))}'
+    PYTHON.write_text(f'#!/bin/sh\n{settings} {path} exec {shlex.quote(sys.executable)} "$@"\n')
+    PYTHON.chmod(0o755)
+    (COPY / "sitecustomize.py").write_text(SITECUSTOMIZE)
