@@ -20,7 +20,7 @@ from dagserve.backends.predictor import Predictor
 from dagserve.backends.tensorflow import runtime
 from dagserve.backends.tensorflow.predictor import GraphOptions, TensorFlowPredictor
 from dagserve.backends.tensorflow.signatures import load_all_signatures
-from dagserve.errors import ModelError
+from dagserve.errors import ModelError, import_extra
 from dagserve.models.options import ModelOptions
 from dagserve.models.storage.locations import temporary_folder
 
@@ -83,6 +83,8 @@ def runnable(file: ModelFile | None, options: ModelOptions) -> Iterator[ModelFil
     if file is not None and file.format not in KERAS:
         yield file
         return
+    if file is not None:
+        import_extra("h5py", "keras", ModelError)  # First, to name the extra that brings TensorFlow too.
     with temporary_folder() as folder:
         if file is not None and file.path.stat().st_size >= _LARGE_KERAS_BYTES and not depends_on_host(file, options):
             from dagserve.backends.converters.isolation import isolated

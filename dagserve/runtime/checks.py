@@ -1,7 +1,8 @@
-"""Validators for the numbers that users give when they declare steps."""
+"""Validators for the values that users give when they declare steps and servers."""
 
 import math
 import numbers
+import re
 from typing import Any
 
 import attrs
@@ -19,6 +20,11 @@ def check_number(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a number, not {value!r}")
     if math.isnan(value):
         raise ValueError(f"{name} must be a number, not NaN")
+
+
+def check_token(token: object) -> None:
+    if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
+        raise ValueError("a token is ASCII text, not empty and without spaces")
 
 
 def positive_int(_: Any, field: "attrs.Attribute[Any]", value: Any) -> None:

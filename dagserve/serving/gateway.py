@@ -3,7 +3,6 @@
 import contextlib
 import hmac
 import math
-import re
 import threading
 import time
 from collections import Counter
@@ -11,6 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeAlias
 
+from dagserve.runtime.checks import check_token
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import Limits
 from dagserve.serving.served import Served
@@ -97,11 +97,6 @@ class Gateway:
     def close(self) -> None:
         for each in self.served.values():
             each.close()
-
-
-def check_token(token: object) -> None:
-    if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
-        raise ValueError("a token is ASCII text, not empty and without spaces")
 
 
 def version_number(text: str | None) -> int | None:

@@ -27,9 +27,42 @@ print(threading.active_count(), *{name.partition(".")[0] for name in sys.modules
     assert (threads, FRAMEWORKS & {*packages}) == ("1", set())
 
 
+def test_every_public_name_imports_without_any_extra():
+    source = """
+import sys
+before = set(sys.modules)
+from dagserve import *
+print(*{name.partition(".")[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)
+"""
+    packages = {name for name in run_python("-c", source).split() if not name.lower().startswith(("_", "cython"))}
+    assert packages <= {"dagserve", "dagserve_ext", "numpy", "attr", "attrs", "cloudpickle"}
+
+
 def test_a_missing_extra_is_named():
     with pytest.raises(dagserve.Error, match=r"dagserve\[engine\]"):
         import_extra("a_package_that_is_absent", "engine")
+
+
+def test_the_extra_that_is_named_is_the_only_one_needed(tmp_path):
+    source = """
+import re, sys, zipfile
+sys.modules.update(dict.fromkeys("fsspec h5py orjson pycuda tensorflow tensorrt tensorrt_rtx".split()))
+import dagserve as ds
+
+keras, graph = sys.argv[1] + "/net.keras", sys.argv[1] + "/graph.pbtxt"
+with zipfile.ZipFile(keras, "w") as file:
+    for name in "config.json", "metadata.json", "model.weights.h5":
+        file.writestr(name, "{}")
+with open(graph, "w") as file:
+    file.write('node { name: "x" op: "Placeholder" }')
+models = [ds.Model(keras), ds.Model(graph, backend="tensorrt"), ds.Model("s3://bucket/m"), ds.Model("file:///m")]
+for step in *models, ds.Remote("http://127.0.0.1:1", "step"):
+    try:
+        step.start()
+    except ds.Error as error:
+        print(re.search(r"dagserve.(\\w+)]", str(error))[1])
+"""
+    assert run_python("-c", source, tmp_path).split() == ["keras", "tensorrt", "s3", "remote", "serve"]
 
 
 def test_the_compiled_core_imports_nothing_from_the_package():

@@ -18,6 +18,7 @@ from dagserve.errors import ModelError, import_extra, logger
 T = TypeVar("T")
 
 RTX = "tensorrt_rtx"
+_MISSING = "this needs TensorRT, which comes with the extra dagserve[tensorrt] or dagserve[tensorrt-rtx]"
 _OLDEST = 10
 
 
@@ -78,6 +79,11 @@ def _is_installed(module: str) -> bool:
     return sys.modules[module] is not None if module in sys.modules else importlib.util.find_spec(module) is not None
 
 
+def require_installed() -> None:
+    if not _is_installed("tensorrt") and not _is_installed(RTX):
+        raise ModelError(_MISSING)
+
+
 def find_library(prefer_rtx: bool = False) -> Library:
     """TensorRT, or else TensorRT-RTX. Only the second can be used without a GPU: the first may crash."""
     has_gpu = device_count() > 0
@@ -88,9 +94,7 @@ def find_library(prefer_rtx: bool = False) -> Library:
     try:
         return _library(importlib.import_module("tensorrt"))
     except ImportError as cause:
-        raise ModelError(
-            f"this needs TensorRT, which comes with the extra dagserve[tensorrt] or dagserve[tensorrt-rtx]: {cause}"
-        ) from cause
+        raise ModelError(f"{_MISSING}: {cause}") from cause
 
 
 _library = functools.cache(Library)

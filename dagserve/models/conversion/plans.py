@@ -15,7 +15,7 @@ from dagserve.backends.onnx.predictor import OnnxPredictor
 from dagserve.backends.predictor import Predictor
 from dagserve.backends.tensorrt.building import build_plan
 from dagserve.backends.tensorrt.engine import RTX_MAGIC, Engine
-from dagserve.backends.tensorrt.library import Library, find_library
+from dagserve.backends.tensorrt.library import Library, find_library, require_installed
 from dagserve.backends.tensorrt.predictor import TensorRTPredictor
 from dagserve.backends.tensorrt.profiles import ShapeHints, ShapeRange
 from dagserve.cuda.devices import device_count, open_device
@@ -35,6 +35,7 @@ _FIRST_GPU = "cuda:0"
 def plan_factory(file: ModelFile | None, options: ModelOptions, replicas: int) -> Iterator[Callable[[], Predictor]]:
     """Give a function that loads the model onto one GPU, building it first unless it is a plan or is in the cache."""
     options = attrs.evolve(options, device=[_gpu(options)] * replicas)
+    require_installed()  # First, to name the extra that brings PyCUDA too.
     gpu = open_device(options.device[0])
     if file is not None and file.format is Format.PLAN:
         if options.precision != "fp32" or options.profile or options.shapes:

@@ -10,8 +10,7 @@ from urllib.parse import quote, urlsplit
 import attrs
 
 from dagserve.errors import Error
-from dagserve.runtime.checks import check_number, positive_int
-from dagserve.serving.gateway import check_token
+from dagserve.runtime.checks import check_number, check_token, positive_int
 
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 80, "grpcs": 443}
 

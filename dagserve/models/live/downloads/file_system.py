@@ -39,7 +39,7 @@ class FileSystem:
 
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self._url = url
-        fsspec = import_extra("fsspec", "remote", ModelError)
+        fsspec = import_extra("fsspec", _EXTRAS.get(url.scheme, "remote"), ModelError)
         location = f"{url.scheme}://{url.user}{'@' * bool(url.user)}{url.place}"
         if url.is_http:
             location, options = url.shown, _http_options(url, options)
