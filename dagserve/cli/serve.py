@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
@@ -50,7 +51,9 @@ def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 class _Signals:
     """The first SIGTERM or Ctrl-C interrupts the main thread."""
 
-    has_come = False
+    def __init__(self) -> None:
+        self.has_come = False
+        self._process = os.getpid()
 
     def listen(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -62,12 +65,21 @@ class _Signals:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def _handle(self, number: int, _: object) -> None:
+        if os.getpid() != self._process:
+            return _handle_in_child(number)
         if not self.has_come:
             self.has_come = True
             raise KeyboardInterrupt
         if number == signal.SIGINT:
             self.stop_listening()
             signal.raise_signal(signal.SIGINT)
+
+
+def _handle_in_child(number: int) -> None:
+    """A forked worker must end when its pool says so. The first Ctrl-C reaches it too, but is meant for the server."""
+    signal.signal(number, signal.SIG_DFL)
+    if number == signal.SIGTERM:
+        signal.raise_signal(number)
 
 
 def serve(targets: Sequence[str] = (), config: Path | None = None, **flags: Any) -> None:

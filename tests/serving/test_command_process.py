@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import ssl
@@ -101,6 +102,26 @@ def test_a_signal_lets_admitted_requests_finish(tmp_path, stop):
         print(file=process.stdin, flush=True)
         assert reply.result() == {"output": 2}
         assert end(process) == (0, "", "")
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 200), (signal.SIGTERM, 500)])
+def test_a_forked_worker_outlasts_ctrl_c_but_not_sigterm(tmp_path, stop, status):
+    source = """
+        import multiprocessing, os, dagserve
+        from concurrent.futures import ProcessPoolExecutor
+
+        @dagserve.op(pool=ProcessPoolExecutor(1, multiprocessing.get_context("fork")))
+        def hold():
+            print(os.getpid(), flush=True)
+            return len(os.read(0, 1))
+    """
+    write(tmp_path / "app.py", source)
+    with ThreadPoolExecutor(1) as threads, command(tmp_path, "app:hold", "--port", "0") as process:
+        reply = threads.submit(fetch, address(process), "/v2/models/hold/infer", infer_body())
+        os.kill(next(int(line) for line in process.stdout if line.strip().isdigit()), stop)
+        print(file=process.stdin, flush=True)
+        assert reply.result()[0] == status and "KeyboardInterrupt" not in str(reply.result())
+        assert end(process, signal.SIGTERM)[0] == 0
 
 
 def test_a_second_ctrl_c_does_not_wait(tmp_path):
