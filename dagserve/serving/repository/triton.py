@@ -47,7 +47,10 @@ def _obstacles(config: Message, folder: Path) -> Iterator[str]:
     kinds = [config.platform, config.backend]
     if "ensemble" in kinds or config.HasField("ensemble_scheduling"):
         yield "it is an ensemble; write it as a ds.pipeline, and serve that as module:step"
-    if "python" in kinds or (not any(kinds) and is_python_model(folder)):
+    is_python = "python" in kinds or any(
+        name.endswith(".py") for name in (config.runtime, config.default_model_filename)
+    )
+    if is_python or (not any(kinds) and is_python_model(folder)):
         yield "it is for Triton's Python backend; write it as a ds.op, and serve that as module:step"
     for kind in kinds:
         if kind not in _FILENAMES:
@@ -55,13 +58,17 @@ def _obstacles(config: Message, folder: Path) -> Iterator[str]:
     for name in ("sequence_batching", "model_repository_agents"):
         if config.HasField(name):
             yield f"its {name} is not supported"
+    if config.cc_model_filenames:
+        yield "its cc_model_filenames is not supported; name the file for this machine as default_model_filename"
+    if "TF_INIT_OPS_FILE" in config.parameters:
+        yield "its TF_INIT_OPS_FILE is not supported; export a SavedModel, which holds its own initialization"
     if config.batch_input or config.batch_output or config.model_transaction_policy.decoupled:
         yield "batch_input, batch_output and decoupled are not supported"
     for tensor in (*config.input, *config.output):
         if tensor.HasField("reshape") and tensor.reshape.shape != tensor.dims:
             yield f"the reshape of {tensor.name!r} is not supported; remove it, and use the model's own shape"
-        if tensor.allow_ragged_batch or tensor.is_shape_tensor:
-            yield f"{tensor.name!r} is a ragged or shape tensor, which is not supported"
+        if tensor.allow_ragged_batch or tensor.is_shape_tensor or tensor.is_non_linear_format_io:
+            yield f"{tensor.name!r} is a ragged, non-linear or shape tensor, which is not supported"
 
 
 def _instances(config: Message) -> dict[str, Any]:
