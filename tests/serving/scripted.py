@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import select
 import socket
 import threading
 
@@ -74,3 +75,32 @@ def unanswered(scheme="http", listens=False):
         if listens:
             port.listen()
         yield f"{scheme}://127.0.0.1:{port.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def forgetful_proxy(url):
+    """A URL that leads to `url`, and a function after which the connections so far carry nothing, as at a firewall."""
+    peers, forgotten, stopping = {}, set(), threading.Event()
+
+    def relay():
+        while not stopping.is_set():
+            for ready in select.select([listener, *peers.keys() - forgotten], [], [], 0.01)[0]:
+                if ready is listener:
+                    near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", int(url.split(":")[2])))
+                    peers.update({near: far, far: near})
+                    continue
+                with contextlib.suppress(OSError):
+                    if ready not in forgotten and (data := ready.recv(2**16)):
+                        peers[ready].sendall(data)
+                        continue
+                forgotten.add(ready)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=relay)).start()
+        try:
+            yield f"{url.rpartition(':')[0]}:{listener.getsockname()[1]}", lambda: forgotten.update(list(peers))
+        finally:
+            stopping.set()
+            thread.join()
+            for each in peers:
+                each.close()

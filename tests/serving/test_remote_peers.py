@@ -11,7 +11,7 @@ import pytest
 import dagserve as ds
 from dagserve.serving.oip.messages import SERVICE, messages
 from tests.core.support import PATIENCE, SOON, assert_same, eventually, outcomes, rows
-from tests.serving.scripted import Last, Scripted, echo, reply
+from tests.serving.scripted import Last, Scripted, echo, forgetful_proxy, reply
 
 ONE = json.dumps({"outputs": [{"name": "y", "datatype": "FP32", "shape": [1], "data": [1]}]}).encode()
 
@@ -26,13 +26,13 @@ def test_json_goes_to_a_server_without_the_binary_extension():
         assert_same(step([1, 2.5]), rows(1, 2.5))
         assert_same(step.options(timeout=100, priority=3)(1), rows(1))
         assert_same(step(x=[1], text=["é"], unset=None), {"x": rows(1), "text": np.array(["é".encode()], object)})
+        assert (server.requests[-1][0], len(server.connections)) == ("/v2/models/a%20b/versions/2/infer", 1)
         for wrong, cause in ({"x": "a"}, "expects float32"), ({"raw": b"\xff"}, "only JSON"), ({"z": 1j}, "complex"):
             with pytest.raises(ds.InputError, match=cause):
                 step(**wrong)
     plain, urgent, _ = map(json.loads, server.posts)
     assert plain == {"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 2.5]}]}
     assert urgent["parameters"] == {"timeout": pytest.approx(1e8, rel=0.1), "priority": 1}
-    assert (server.requests[-1][0], len(server.connections)) == ("/v2/models/a%20b/versions/2/infer", 1)
 
 
 def test_a_server_without_metadata_is_called_all_the_same():
@@ -171,3 +171,26 @@ def test_a_grpc_reply_is_read_from_typed_fields_or_refused():
                         step(x=1)
         finally:
             server.stop(None).wait()
+
+
+def test_a_version_with_other_inputs_is_noticed():
+    def infer(body):
+        return echo(body) if json.loads(body)["inputs"][0]["datatype"] == entry["datatype"] else reply({}, 400)
+
+    entry = {"name": "x", "datatype": "FP32", "shape": [-1]}
+    with Scripted(infer, {"inputs": [entry]}) as server, ds.Remote(server.url, "step") as step:
+        assert step([1]).dtype == np.float32
+        entry["datatype"] = "FP64"
+        eventually(lambda: step.submit([1]).exception(PATIENCE) is None)
+        assert step.inputs["x"].dtype == np.float64
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+def test_a_connection_that_the_network_forgot_is_replaced(scheme):
+    with ds.serve({"abs": lambda x: abs(x)}, port=0, grpc_port=0) as server:
+        url = server.url if scheme == "http" else server.grpc_url
+        with forgetful_proxy(url) as (near, forget), ds.Remote(near, "abs", connect_timeout=0.5) as step:
+            eventually(lambda: step.submit(-1).exception(PATIENCE) is None)
+            forget()
+            eventually(lambda: step.options(timeout=0.2).submit(-1).exception(PATIENCE) is None)
+            assert step(-2) == 2

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from dagserve.errors import Error, InputError, Overloaded, logger
+from dagserve.serving import forms
 from dagserve.serving.faults import Fault
 from dagserve.serving.remote.alarm import Alarm
 from dagserve.serving.remote.link import Busy, Description, Link, Unavailable
@@ -147,6 +148,8 @@ class Balancer:
             server.description = None
             raise Error(f"the reply of {server.address} makes no sense: {cause}") from None
         except Error as error:
+            if isinstance(error, InputError) and forms.EXTENSION not in description.extensions:
+                self._start_probe(server)  # The inputs were cast for a version that may have been replaced.
             raise (InputError if isinstance(error, InputError) else Error)(f"{error} (at {server.address})") from None
         finally:
             server.calls -= 1

@@ -85,7 +85,11 @@ class RpcLink:
             channel.release()
 
     async def _ask(self, name: str, /, **fields: str) -> Message:
-        data = await self._call(name, getattr(messages, f"{name}Request")(**fields).SerializeToString(), None)
+        try:
+            data = await self._call(name, getattr(messages, f"{name}Request")(**fields).SerializeToString(), None)
+        except asyncio.CancelledError:
+            self.close()  # It took too long. If the network has forgotten the connection, TCP takes minutes to say so.
+            raise
         return getattr(messages, f"{name}Response").FromString(data)
 
     async def _call(self, name: str, data: bytes, seconds: float | None) -> bytes:
