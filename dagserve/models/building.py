@@ -43,6 +43,7 @@ class VersionBuilder:
     is_resident: bool = False
     """Whether versions leave their results on a GPU. The first decides, since pipelines are compiled for it."""
     _first_number: int | None = None
+    _digests: dict[int | None, bytes] = attrs.Factory(dict)
 
     def build(self, candidate: Candidate, service: Service) -> None:
         fit = functools.partial(_fit, self.name, self.settings.batch)
@@ -78,7 +79,7 @@ class VersionBuilder:
 
         if candidate.number is None and candidate.live.pinned is None:
             candidate.number = self._first_number
-        return host_model(service, self.name, self.settings, self.options, candidate, fit)
+        return host_model(service, self.name, self.settings, self.options, candidate, fit, self._digests)
 
     def _route(
         self,

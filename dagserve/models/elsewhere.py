@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import attrs
@@ -15,6 +17,7 @@ from dagserve.models.live.options import LiveOptions
 from dagserve.models.live.versions import best_candidate
 from dagserve.models.loading import LoadedModel
 from dagserve.models.options import ModelOptions, explained
+from dagserve.models.storage.files import FileSet, FileStamp, digest
 from dagserve.models.storage.sealing import read_key
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.devices import gpus_among
@@ -27,9 +30,18 @@ Fit = Callable[[LoadedModel], tuple[Batch | None, Binder]]
 
 
 def host_model(
-    service: Service, name: str, settings: OpSettings, options: ModelOptions, candidate: Candidate, fit: Fit
+    service: Service,
+    name: str,
+    settings: OpSettings,
+    options: ModelOptions,
+    candidate: Candidate,
+    fit: Fit,
+    digests: dict[int | None, bytes],
 ) -> tuple[Hosted, LoadedModel]:
-    """The model on its workers, and what it looks like. Like loading `candidate`, this tells its number."""
+    """The model on its workers, and what it looks like. Like loading `candidate`, this tells its number.
+
+    `digests` keeps what each version's files held when they were first loaded.
+    """
     if gpus_among(options.device):
         raise _has_gpu(name)
     with explained(f"cannot load {candidate.label}"):
@@ -38,9 +50,10 @@ def host_model(
     load = functools.partial(_InWorker, name, options, live, candidate.all_signatures, fit)
     pool, is_batched = cast(Executor, settings.pool), settings.batch is not None
     hosted = Hosted(service, pool, name, load, is_class=True, replicas=settings.replicas, is_batched=is_batched)
-    hosted.build_with(candidate.number)
-    candidate.number, portrait = hosted.ask(describe=True)
-    hosted.build_with(candidate.number)  # Workers that load later take the same version.
+    hosted.build_with(candidate.number, digests.get(live.pinned if candidate.number is None else candidate.number))
+    candidate.number, content, portrait = hosted.ask(describe=True)
+    digests[candidate.number] = content
+    hosted.build_with(candidate.number, content)  # Workers that load later take the same, or none.
     return hosted, LoadedModel.of([portrait], contextlib.ExitStack())
 
 
@@ -60,11 +73,19 @@ class _Portrait(Predictor):
 
 class _InWorker:
     def __init__(
-        self, name: str, options: ModelOptions, live: LiveOptions, all_signatures: bool, fit: Fit, number: int | None
+        self,
+        name: str,
+        options: ModelOptions,
+        live: LiveOptions,
+        all_signatures: bool,
+        fit: Fit,
+        number: int | None,
+        expected: bytes | None,
     ) -> None:
         candidate = best_candidate(options, live if number is None else attrs.evolve(live, version=number))
         candidate.all_signatures = all_signatures
-        self._loaded = loaded = candidate.load(1)
+        self._digest = b""
+        self._loaded = loaded = candidate.load(1, functools.partial(self._same_files, options, expected))
         self._number = candidate.number
         try:
             if loaded.on_device:
@@ -75,9 +96,21 @@ class _InWorker:
             loaded.close()
             raise
 
+    @contextlib.contextmanager
+    def _same_files(self, options: ModelOptions, expected: bytes | None, path: Path) -> Iterator[None]:
+        """By their content, since each machine may have a copy of its own."""
+        paths = [] if isinstance(options.backend, Predictor) else [path, *options.companions]
+        files = _files_of(paths)
+        self._digest = hashlib.sha256("".join(map(digest, files)).encode()).digest()
+        if expected not in (None, self._digest):
+            raise ModelError("its files differ from those that it started with; close it and start it again")
+        yield
+        if files != _files_of(paths):
+            raise ModelError("its files changed while it loaded")
+
     def __call__(self, *arrays: Any, signature: str | None = None, describe: bool = False) -> Any:
         if describe:
-            return self._number, _Portrait(self._loaded)
+            return self._number, self._digest, _Portrait(self._loaded)
         loaded = self._loaded if signature is None else self._loaded.named(signature)
         if loaded is None:
             raise ModelError(f"a worker could not load the signature {signature!r}")
@@ -85,6 +118,11 @@ class _InWorker:
 
     def close(self) -> None:
         self._loaded.close()
+
+
+def _files_of(paths: list[Path]) -> dict[Path, FileStamp]:
+    found = {each.root / name: each.stamps[name] for each in map(FileSet.of, paths) for name in sorted(each.stamps)}
+    return {path: stamp for path, stamp in found.items() if path.parent.name != "__pycache__"}
 
 
 def _has_gpu(name: str) -> ModelError:

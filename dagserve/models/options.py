@@ -152,6 +152,11 @@ class ModelOptions:
         return self.samples or self.warmup
 
     @property
+    def companions(self) -> list[Path]:
+        """Files elsewhere that every version reads."""
+        return [path for path in (self.checkpoint, self.architecture) if isinstance(path, Path)]
+
+    @property
     def label(self) -> str:
         """The source, as messages name it."""
         if isinstance(self.source, Path):

@@ -1,6 +1,7 @@
 """Where an op runs: on any thread, on a `Pool`, on an executor, or on the shared event loop."""
 
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
@@ -43,6 +44,14 @@ def pool_for_a_copy(pool: Pool | Executor | None) -> Pool | None:
     return None if isinstance(pool, Executor) else pool
 
 
+def _is_inherited(executor: Any) -> bool:
+    """In a forked child a pool never answers, or takes the replies that are meant for another child."""
+    if isinstance(executor, ThreadPoolExecutor):
+        has_ended = executor._shutdown or executor._broken
+        return not has_ended and not all(thread.is_alive() for thread in list(executor._threads))
+    return getattr(getattr(executor, "_call_queue", None), "_opid", None) not in (None, os.getpid())
+
+
 @attrs.frozen
 class Placement:
     pool: WorkerPool | None = None
@@ -56,8 +65,8 @@ class Placement:
             return cls(launcher=service.use(event_loop.acquire()))
         if isinstance(pool, Pool):
             return cls(pool=service.use(pool._share.acquire(pool._build)))
-        if pool is not None and service.forked:
-            raise Error(f"{name!r} was started before a fork, and its executor's workers did not come along")
+        if pool is not None and (service.forked or _is_inherited(pool)):
+            raise Error(f"the executor of {name!r} was made before a fork, and its workers did not come along")
         return cls(launcher=None if pool is None else ExecutorLauncher(pool))
 
     def run(self, action: Callable[[], Any]) -> Future[Any]:

@@ -109,3 +109,14 @@ def test_an_unknown_executor_of_processes_is_served_too(processes, board, tmp_pa
     with scaler(tmp_path, board, pool=Relay(processes), batch=4) as model:
         assert model([1])["y"] == 3
     assert os.getpid() not in board.posters("built") == board.posters("closed")
+
+
+def test_a_rebound_name_reaches_the_workers_of_an_unknown_executor(processes, board):
+    class Scale(Engine):
+        def __call__(self):
+            return factor
+
+    with ds.op(functools.partial(Scale, board), pool=Relay(processes)) as step:
+        for factor in (2, 3, 4):
+            assert [step(), step()] == [factor, factor]
+    assert until(lambda: board.posters("built") == board.posters("closed"))

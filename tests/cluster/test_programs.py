@@ -112,3 +112,26 @@ def test_a_notebook_sends_its_ops_pipelines_and_models(workers, tmp_path):
 def test_a_script_keeps_what_its_workers_set_up_for_themselves(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     assert run(tmp_path / "script.py") == "closed\n"
+
+
+INHERITED = """
+import os
+from concurrent.futures import ThreadPoolExecutor
+import dagserve as ds
+from tests.cluster.support import PATIENCE, process_pool
+
+with process_pool(1, "fork") as processes, ThreadPoolExecutor(1) as threads:
+    for pool in processes, threads:
+        pool.submit(int).result()
+        if not os.fork():
+            try:
+                ds.op(int, pool=pool).options(timeout=PATIENCE)()
+            except Exception as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+"""
+
+
+def test_a_pool_from_before_a_fork_is_refused_in_the_child():
+    assert run("-W", "ignore", "-c", INHERITED).count("made before a fork") == 2

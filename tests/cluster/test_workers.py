@@ -147,6 +147,22 @@ def test_a_worker_that_loads_later_takes_the_same_version(pool, board, tmp_path)
         assert ({answer["y"][0] for answer in model.map([[1]] * 8)}, model.version) == ({1}, 1)
 
 
+def test_a_worker_that_loads_later_refuses_files_that_were_overwritten(pool, board, tmp_path):
+    with scaler(tmp_path, board, 2, pool=pool) as model:
+        (tmp_path / "factor").write_text("4")
+        futures = [model.submit([1]) for _ in range(8)]
+        assert "files differ" in str(next(concurrent.futures.as_completed(futures, PATIENCE)).exception())
+        board.post("here")
+        assert {future.result()["y"][0] for future in futures if not future.exception(PATIENCE)} <= {3}
+        model.close()
+        assert model.start()([1])["y"] == 4
+
+
+def test_tuning_leaves_the_number_of_calls_to_the_workers(processes, board, tmp_path):
+    tuning = ds.tune(scaler(tmp_path, board, pool=processes), [[1.0]], budget=0.3, batch=[2], progress=False)
+    assert "replicas" not in tuning.settings["factor"]
+
+
 def test_a_model_that_cannot_load_says_why_at_the_start(pool, tmp_path):
     with pytest.raises(ds.ModelError, match="absent"):
         ds.Model(tmp_path / "absent", pool=pool).start()

@@ -48,19 +48,23 @@ class Candidate:
             path, self.number = found
             yield path
 
-    def load(self, replicas: int) -> LoadedModel:
+    def load(
+        self,
+        replicas: int,
+        guard: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> LoadedModel:
+        """`guard` is given the model's own file or folder, and may refuse it before or after the load."""
         if not isinstance(self.options.source, Path):
             return load_model(self.options, replicas)
-        with explained(f"cannot load {self.label}"), self.opened() as path:
-            try:
-                loaded = load_model(attrs.evolve(self.options, source=path), replicas, self.all_signatures)
-            except ModelError as error:  # It names a path that the user may never have seen.
-                raise ModelError(str(error).removeprefix(f"cannot load {path}: ")) from error.__cause__
-            try:
-                self._recorded = self._read_warmup_file(path, loaded)
-            except BaseException:
-                loaded.close()
-                raise
+        with explained(f"cannot load {self.label}"), self.opened() as path, contextlib.ExitStack() as on_failure:
+            with guard(path):
+                try:
+                    loaded = load_model(attrs.evolve(self.options, source=path), replicas, self.all_signatures)
+                except ModelError as error:  # It names a path that the user may never have seen.
+                    raise ModelError(str(error).removeprefix(f"cannot load {path}: ")) from error.__cause__
+                on_failure.callback(loaded.close)
+            self._recorded = self._read_warmup_file(path, loaded)
+            on_failure.pop_all()
         return loaded
 
     def _read_warmup_file(self, path: Path, loaded: LoadedModel) -> list[Call]:

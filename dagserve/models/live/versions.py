@@ -38,7 +38,7 @@ def _open_store(options: ModelOptions, live: LiveOptions, stopping: threading.Ev
         return RemoteStore(live.url, live, stopping)
     if not isinstance(options.source, Path):
         return ObjectStore(options.source, options.label)
-    return LocalStore(options.source, _companions(options))
+    return LocalStore(options.source, options.companions)
 
 
 def best_candidate(options: ModelOptions, live: LiveOptions) -> Candidate:
@@ -51,10 +51,6 @@ def best_candidate(options: ModelOptions, live: LiveOptions) -> Candidate:
         logger.warning("using the copy of %s in the cache: %s", store.label, error)
     options, label = attrs.evolve(options, source=fetched.path), store.label_of(fetched.entry)
     return Candidate(options, live, label, fetched.entry.number)
-
-
-def _companions(options: ModelOptions) -> list[Path]:
-    return [path for path in (options.checkpoint, options.architecture) if isinstance(path, Path)]
 
 
 @attrs.frozen(eq=False)
@@ -214,7 +210,7 @@ class Versions:
 
     def _keep(self, fetched: Fetched) -> Keepsake | None:
         """Copy a model that is replaced in place, unless it is large and shows no sign of ever being replaced."""
-        if fetched.entry.name or not isinstance(self.store, LocalStore) or _companions(self._options):
+        if fetched.entry.name or not isinstance(self.store, LocalStore) or self._options.companions:
             return None
         try:
             files = FileSet.of(fetched.path)

@@ -9,6 +9,7 @@ import attrs
 from dagserve.backends.cpu import cores
 from dagserve.backends.predictor import Predictor
 from dagserve.graph.spec import GraphSpec
+from dagserve.models.building import runs_elsewhere
 from dagserve.models.model import Model
 from dagserve.observe.declared import declared
 from dagserve.runtime.batch import Batch, as_batch
@@ -67,7 +68,13 @@ def axes_of(steps: Mapping[str, AnyStep], asked: Mapping[str, Sequence[Any] | No
 def tunable(step: AnyStep) -> dict[str, Any]:
     """The arguments that tuning varies, as they are declared."""
     settings = declared(step)
-    return {"replicas": _fewest_replicas(settings)} | {name: settings[name] for name in _ARGUMENTS if name in settings}
+    implied = {} if _fits_its_workers(step) else {"replicas": _fewest_replicas(settings)}
+    return implied | {name: settings[name] for name in _ARGUMENTS if name in settings}
+
+
+def _fits_its_workers(step: AnyStep) -> bool:
+    """Such a step makes as many calls at once as its executor can take, which no fixed number would keep up with."""
+    return isinstance(step, Op | Model) and runs_elsewhere(step.settings) and step.settings.replicas is None
 
 
 def _fewest_replicas(settings: Mapping[str, Any]) -> int:
@@ -85,6 +92,8 @@ def _values(step: AnyStep, argument: str, asked: Sequence[Any] | None) -> Sequen
     if argument == "replicas" and (is_model or is_class or {"batch", "replicas"} & {*settings}):
         if asked is not None:
             return asked
+        if _fits_its_workers(step):
+            return ()
         # A function that has always run alone may not be safe beside itself.
         replicas = tunable(step)["replicas"]
         counts = sorted({*_doublings(max(cores(), 4)), 2 * replicas}) if is_model or is_class or replicas > 1 else ()

@@ -19,6 +19,7 @@ from dagserve.runtime.service import Service
 from dagserve.runtime.workers.pickling import Code, pack, pack_code
 from dagserve.runtime.workers.pools import OtherProcesses, Workers
 from dagserve.runtime.workers.residents import Order, Reply, Resident, Terms
+from dagserve_ext.bindings import Bindings
 from dagserve_ext.calls import Runner, add_note
 from dagserve_ext.invocation import FunctionRunner, Invocation
 from dagserve_ext.threads import Crew
@@ -45,13 +46,17 @@ class Hosted:
         self._function, self._replicas, self._is_batched = function, replicas, is_batched
         self._resident = Resident(self.terms)
         self._workers = Workers.of(executor)
-        self._token = f"{self._workers.owner}/{os.urandom(16).hex()}"
+        self._editions: dict[str, Code] = {}  # By token, the latest last.
+        self._packing = threading.RLock()
+        self._marks: dict[str, object] = {}
         self._holders: set[int] = set()
         self._is_closed = False
         self._courier = _Courier(self, self._workers) if isinstance(self._workers, OtherProcesses) else None
         if self._courier is not None:
-            service.watch(self._code.bindings)
+            service.watch(self._edition()[1].bindings)
             self._courier.start(service)
+        elif not isinstance(executor, ThreadPoolExecutor):
+            service.watch(Bindings([(self._marks, "outdated")]))
         if is_class or not isinstance(executor, ThreadPoolExecutor):
             service.on_close(self._close)
 
@@ -98,8 +103,22 @@ class Hosted:
             raise error
         return value
 
-    @functools.cached_property
-    def _code(self) -> Code:
+    def _edition(self) -> tuple[str, Code]:
+        """The op's code, and the token by which workers know it.
+
+        An executor of unknown kind copies it only after the start, too late for the service to watch its names. So they
+        are looked at here, and new code serves until the op has started afresh.
+        """
+        with self._packing:
+            latest = next(reversed(self._editions.items()), None)
+            if latest is not None:
+                if self._courier is not None or not latest[1].bindings.changed():
+                    return latest
+                self._marks["outdated"] = True
+            token = f"{self._workers.owner}/{os.urandom(16).hex()}"
+            return token, self._editions.setdefault(token, self._pack_code())
+
+    def _pack_code(self) -> Code:
         try:
             return pack_code(self._function, self._workers.main_by_name)
         except Exception as error:
@@ -107,23 +126,23 @@ class Hosted:
             raise
 
     def order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Order:
-        code = self._code
+        token, code = self._edition()
         try:
             arguments = pack((args, kwargs), code.classes, code.main_by_name)
         except Exception as error:
             add_note(error, "while pickling the arguments for a worker")
             raise
-        order = Order(self._token, self.terms, None, arguments, code.main_by_name, self._workers.unreleased())
+        order = Order(token, self.terms, None, arguments, code.main_by_name, self._workers.unreleased())
         return self.with_code(order) if self._courier is None or code.parcel.size <= _SMALL_CODE_BYTES else order
 
     def with_code(self, order: Order) -> Order:
-        return attrs.evolve(order, code=self._code.parcel)
+        return attrs.evolve(order, code=self._editions[order.token].parcel)
 
     def note_reply(self, reply: Reply) -> None:
         self._holders.add(reply.process)
         self._workers.note_released(reply.released, reply.process)
-        if self._is_closed:
-            self._workers.release_later(self._token, {reply.process})
+        for token in list(self._editions) if self._is_closed else ():
+            self._workers.release_later(token, {reply.process})
 
     def outcome(self, result: Any) -> tuple[Any, BaseException | None]:
         """The value and the error in what the executor gave back."""
@@ -139,10 +158,11 @@ class Hosted:
         holders = self._holders.copy()
         if self._courier is None and not holders:
             return
-        if self.terms.is_class or self._code.has_steps or self._code.parcel.size > _SMALL_CODE_BYTES:
-            self._workers.release(self._token, holders, deadline)
-        else:  # Not worth waiting for a worker that is busy with something else.
-            self._workers.release_later(self._token, holders)
+        for token, code in list(self._editions.items()):
+            if self.terms.is_class or code.has_steps or code.parcel.size > _SMALL_CODE_BYTES:
+                self._workers.release(token, holders, deadline)
+            else:  # Not worth waiting for a worker that is busy with something else.
+                self._workers.release_later(token, holders)
 
 
 @attrs.frozen
