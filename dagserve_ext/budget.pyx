@@ -9,7 +9,8 @@ cdef class Budget:
 
     cpdef int take(self, Py_ssize_t size, own=0) except -1:
         """`own` is what this request has taken already. A request that is alone always fits, as does `own=None`."""
-        if own is not None and size > self.total - self._held and self._held != own:
+        # The room that each leaves spare keeps a few large, slow uploads from shutting out every small request.
+        if own is not None and size + size // 8 > self.total - self._held and self._held != own:
             raise Fault(f"the server already holds max_buffered_bytes ({self.total}) of requests", Status.OVERLOADED)
         self._held += size
 

@@ -162,3 +162,12 @@ def test_a_reply_that_is_not_read_counts_against_the_budget(serve):
         assert fetch(server, "/v2/health/live")[0] == 200
         assert len(slow.data()) == 5_000_000
     eventually(lambda: held_bytes(server) == 0)
+
+
+def test_large_uploads_that_stall_leave_room_for_small_requests(serve):
+    server, start = serve({"echo": same}, max_buffered_bytes=400_000), head("echo", "Content-Length: 200000")
+    with Wire(server, start):
+        eventually(lambda: held_bytes(server) == 200_000)
+        with Wire(server, start) as second:
+            assert second.refusal()[0] == 429
+            assert infer(server, "echo", x=1) == {"output": 1}

@@ -269,3 +269,16 @@ def test_every_protocol_and_a_local_caller_share_one_batch(serve):
         eventually(lambda: pending(step) == 5)
         assert [list(each) for each in hold.finish([first, *futures])] == [[0], [1], [2], [3], [4]]
     assert step.stats()["held"].batch_sizes == {1: 1, 4: 1}
+
+
+@pytest.mark.parametrize(("before", "during"), [(0.005, 0.0005), (0.0001, 0.0001)])
+def test_threads_switch_promptly_until_the_last_server_closes(before, during):
+    source = f"""
+import sys, dagserve as ds
+sys.setswitchinterval({before})
+for server in [ds.serve(abs, port=0), ds.serve(abs, port=0)]:
+    print(round(sys.getswitchinterval(), 4))
+    server.close()
+print(round(sys.getswitchinterval(), 4))
+"""
+    assert run_python("-c", source).split() == [str(during), str(during), str(before)]

@@ -11,6 +11,7 @@ import uvloop
 
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.routes import Routes
+from dagserve.serving.switching import shorter_turns
 from dagserve_ext.http_connection import Connection
 from dagserve_ext.http_exchange import SMALL_BODY
 
@@ -34,7 +35,8 @@ class HttpServer:
 
     def _run(self, started: Future[None]) -> None:
         try:
-            uvloop.run(self._serve(started))
+            with shorter_turns():
+                uvloop.run(self._serve(started))
         except BaseException as error:
             if started.done():
                 raise
