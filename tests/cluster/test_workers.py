@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dagserve as ds
-from tests.cluster.support import PATIENCE, Doubler, Engine, Picky, Scaler, cube, cube_and_double, scaler, until
+from tests.cluster.support import PATIENCE, Board, Doubler, Engine, Picky, Scaler, cube, cube_and_double, scaler, until
 from tests.core.support import (
     WAYS,
     Boom,
@@ -245,6 +245,23 @@ def test_large_code_is_unpickled_once_in_each_worker(pool, board):
     table = Table(bytes(range(256)) * 4096)
     assert list(ds.op(lambda x: table[x], pool=pool).map(range(20))) == list(range(20))
     assert len(board.posters("unpickled")) == len(set(board.posters("unpickled")))
+
+
+def test_an_op_keeps_its_own_copy_of_a_class_that_another_op_has_too(pool, board):
+    class Scale:
+        factor = 1
+
+        def __call__(self, other, folder):
+            Board(folder).meet(2)
+            return self.factor, type(other) is Scale, self
+
+    with ds.op(Scale, pool=pool) as early:
+        Scale.factor = 2
+        with ds.op(Scale, pool=pool) as late:
+            for turn, (step, factor) in enumerate([(late, 2), (early, 1), (late, 2)]):
+                (folder := board.folder / str(turn)).mkdir()
+                answers = step.map([Scale()] * 8, [folder] * 8)
+                assert {(found, is_same, type(back)) for found, is_same, back in answers} == {(factor, True, Scale)}
 
 
 def test_a_local_class_comes_back_as_itself_and_unharmed(pool):

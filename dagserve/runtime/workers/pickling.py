@@ -1,5 +1,6 @@
 """Packing code, values and exceptions for another process."""
 
+import collections
 import contextlib
 import functools
 import importlib
@@ -83,11 +84,19 @@ def pack_code(code: Any, main_by_name: bool = False) -> Code:
     return Code(parcel, frozenset(pickler.classes), bindings, pickler.main_by_name, bool(pickler.steps))
 
 
-def unpack(parcel: Parcel) -> Contents:
+def unpack(parcel: Parcel, known: Collection[type] = (), *, own_classes: bool = False) -> Contents:
+    """With `own_classes`, classes that come as copies are new ones, which no later parcel changes.
+
+    A parcel that refers to those finds them in `known`.
+    """
     buffers = [buffer.copy() if buffer.ctypes.data % _ALIGNMENT else buffer for buffer in parcel.buffers]
-    value, classes, steps = _Unpickler(io.BytesIO(parcel.pickled), buffers=buffers).load()
+    unpickler = _Unpickler(io.BytesIO(parcel.pickled), buffers=buffers)
+    unpickler.known, unpickler.own_classes = known, own_classes
+    value, classes, steps = unpickler.load()
     for cls, key in classes.items():
-        _classes[key], _keys[cls] = cls, key
+        _keys[cls] = key
+        if not own_classes:
+            _classes[key] = cls
     return Contents(value, list(classes), steps)
 
 
@@ -163,13 +172,22 @@ class _CodePickler(_Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """When a copy of a class comes home, cloudpickle would overwrite it, and cut its methods off from their globals."""
+    """cloudpickle overwrites a class whenever a copy of it comes, and so cuts its methods off from their globals."""
+
+    known: Collection[type]
+    own_classes: bool
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        if (module, name) != ("cloudpickle.cloudpickle", "_class_setstate"):
+        found, known = super().find_class(module, name), self.known
+        if found is _known_class:
+            return collections.ChainMap({_keys[cls]: cls for cls in known}, _classes).__getitem__
+        if module != "cloudpickle.cloudpickle":
             return found
-        return lambda cls, state: cls if cls in _originals else found(cls, state)
+        if name == "_class_setstate":
+            return lambda cls, state: cls if cls in _originals else found(cls, state)
+        if name in ("_make_skeleton_class", "_make_skeleton_enum") and self.own_classes:
+            return lambda *arguments: found(*arguments[:-2], None, arguments[-1])  # Without the id that it tracks.
+        return found
 
 
 def _reduce_array(array: NDArray[Any]) -> Any:

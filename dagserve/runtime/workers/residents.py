@@ -96,7 +96,7 @@ class _Guest(Resident):
         with self._unpacking:
             if self.function is None and code is not None:
                 try:
-                    self.function, self.classes, self._owned = unpack(code)
+                    self.function, self.classes, self._owned = unpack(code, own_classes=True)
                 except Exception as error:
                     add_note(error, f"while a worker unpickled {self._name!r}; it must have the modules that it uses")
                     raise
@@ -163,7 +163,7 @@ class Order:
             guest = self._guest()
             if not guest.has_arrived(self.code):
                 return reply
-            (args, kwargs), classes, _ = unpack(self.arguments)
+            (args, kwargs), classes, _ = unpack(self.arguments, guest.classes)
             known += guest.classes + classes
             reply.outcome = guest.serve(guest.function, self.terms, lambda each: self._run(each, args, kwargs, known))
         except BaseException as error:
