@@ -20,7 +20,7 @@ TESTS = [
 
 def main(arguments):
     checked_copy.make()
-    command = [PYTHON, "-m", "pytest", "-o", f"testpaths={' '.join(TESTS)}", *arguments]
+    command = [PYTHON, "-m", "pytest", "--capture=sys", "-o", f"testpaths={' '.join(TESTS)}", *arguments]
     tests = subprocess.run(command, cwd=COPY, env=os.environ | {"PYTHONPATH": ""}, check=False)
     found = [report.read_text(errors="replace") for report in sorted(REPORTS.iterdir())]
     print(*found, f"Sanitiser reports: {len(found)}", sep="\n")

@@ -52,8 +52,9 @@ def _write_python():
     ]
     variables = {
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": f"log_path='{REPORTS}/address':detect_leaks=0:allocator_may_return_null=1",
-        "UBSAN_OPTIONS": f"log_path='{REPORTS}/behaviour':print_stacktrace=1",
+        "ASAN_OPTIONS": f"log_path='{REPORTS}/address':detect_leaks=0:handle_abort=1:allocator_may_return_null=1",
+        # Its message always goes to stderr. By aborting, it gets its stack into a file.
+        "UBSAN_OPTIONS": f"log_path='{REPORTS}/behaviour':abort_on_error=1",
         "PYTHONMALLOC": "malloc",  # Python's own allocator would hide its objects from the sanitiser.
     }
     settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())

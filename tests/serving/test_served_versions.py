@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dagserve as ds
+from tests.core.support import eventually
 from tests.live.support import PATIENCE, Scripted, X, adder, publish, scripted, versions
 from tests.serving.calling import ask, refusal, serving, values
 from tests.serving.support import fetch, infer, infer_body
@@ -39,7 +40,7 @@ def test_labelled_versions_serve_beside_the_current_one(tmp_path):
         assert answered_by(served.endpoint(0)) == 0
         assert refusal(served.endpoint, 1)[0] == refusal(served.endpoint, label="newest")[0] == 404
         assert loaded == [2, 0, 3]
-    assert sorted(closed) == [0, 2, 3]
+    eventually(lambda: sorted(closed) == [0, 2, 3])  # A version that the server drops closes on another thread.
 
 
 def test_closing_the_server_frees_the_labelled_versions_alone(serve, tmp_path):

@@ -1,6 +1,7 @@
 """What the protocol says alike over REST and gRPC: metadata, and a request's parameters."""
 
 import contextlib
+import functools
 import importlib.metadata
 import math
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ def server_metadata() -> dict[str, Any]:
     }
 
 
+@functools.cache  # It searches the whole import path.
 def _version() -> str:
     return next((each.version for each in importlib.metadata.distributions(name="dagserve")), "")
 
