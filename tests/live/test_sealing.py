@@ -148,7 +148,7 @@ def test_a_wrong_key_any_changed_byte_and_any_cut_fail_before_loading(tmp_path):
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        (None, "pass its key as key="),
+        (None, "pass its key as key=, or with --key-file"),
         ("hunter2", "a password is not a key"),
         (lambda: {}["hunter2"], "raised KeyError"),
     ],

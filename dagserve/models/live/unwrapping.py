@@ -38,7 +38,9 @@ def unwrapped(
                 path, filename = path / filename, None
             elif not is_unsealed and (sealed := _sealed_among(files, path, live)):
                 if live.key is None:
-                    raise ModelError("it is encrypted; pass its key as key=")
+                    raise ModelError(
+                        "it is encrypted; pass its key as key=, or with --key-file or --key-env in a shell"
+                    )
                 path, is_unsealed = stack.enter_context(sealing.unsealed(sealed, live.key)), True
             elif not is_unpacked and (archive := _archive_among(files, path, is_own_format)):
                 path, is_unpacked = stack.enter_context(temporary_folder()), True
