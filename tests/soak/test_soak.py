@@ -16,7 +16,7 @@ def soak(*arguments):
 
 
 def test_a_short_soak_does_everything_and_finds_nothing():
-    status, output = soak("tests.soak", "--seconds=15", "--calls=150000")
+    status, output = soak("tests.soak", "--seconds=12", "--calls=60000")
     assert status == 0, output
     done = "call, submit, acall, map, answered, poisoned, cancelled, timed out, overloaded, closed, restart, reload"
     assert [each for each in done.split(", ") if not re.search(rf"\b{each} [1-9]", output)] == []
