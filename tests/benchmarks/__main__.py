@@ -20,6 +20,7 @@ SECTIONS = [
     "gpu",
     "observing",
     "serving",
+    "ports",
     "interfaces",
     "growth",
     "remote",

@@ -1,5 +1,6 @@
 """The servers that the `serving` section loads, each as a process: `python -m tests.benchmarks.servers KIND ...`."""
 
+import importlib
 import os
 import socket
 import sys
@@ -13,8 +14,9 @@ HOST = "127.0.0.1"
 
 def _steps(model):
     import dagserve as ds
+    from tests.benchmarks.served_steps import steps
 
-    return {"mlp": ds.Model(model, batch=64), "echo": ds.op(lambda x: x)}
+    return {"mlp": ds.Model(model, batch=64), **steps()}
 
 
 def dagserve(model, port, grpc_port):
@@ -31,30 +33,35 @@ def uvicorn(model, port, grpc_port):
     uvicorn.run(ds.asgi(_steps(model)), host=HOST, port=port, access_log=False, log_level="error")
 
 
-def mosec(model, port, grpc_port):
+def mosec(model, port, grpc_port, library="orjson"):
     import mosec
 
     sys.argv[1:] = ["--address", HOST, "--port", str(port), "--log-level", "error"]
     server = mosec.Server()
-    server.append_worker(MosecWorker, max_batch_size=64, max_wait_time=1, env=[{"MODEL": model}])
+    server.append_worker(MosecWorker, max_batch_size=64, max_wait_time=1, env=[{"MODEL": model, "JSON": library}])
     server.run()
 
 
-if sys.argv[1:2] == ["mosec"] or "MODEL" in os.environ:  # Its workers import this module again.
+def mosec_with_default_json(model, port, grpc_port):
+    mosec(model, port, grpc_port, "json")
+
+
+if "mosec" in "".join(sys.argv[1:2]) or "MODEL" in os.environ:  # Its workers import this module again.
     from mosec import Worker
 
     class MosecWorker(Worker):
-        """The same requests and replies, with a quicker JSON library than mosec's default."""
+        """The same requests and replies, around the signature."""
 
         def __init__(self):
             super().__init__()
             import tensorflow as tf
 
             self.loaded, self.constant = tf.saved_model.load(os.environ["MODEL"]), tf.constant
+            self.loads = importlib.import_module(os.environ["JSON"]).loads
             self.signature = self.loaded.signatures["serving_default"]
 
         def deserialize(self, data):
-            return orjson.loads(data)["inputs"][0]["data"]
+            return self.loads(data)["inputs"][0]["data"]
 
         def forward(self, rows):
             return list(self.signature(x=self.constant(np.array(rows, np.float32)))["y"].numpy())
@@ -79,6 +86,7 @@ def floors(model, port, grpc_port):
         buffer = memoryview(bytearray(2**29))
         while True:
             with listener.accept()[0] as client:
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 while size := int.from_bytes(client.recv(8, socket.MSG_WAITALL)):
                     client.recv_into(buffer[:size], size, socket.MSG_WAITALL)
                     client.sendall(buffer[:size])

@@ -16,7 +16,9 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
+from dagserve.serving.tensors import datatype_of, to_bytes
 from tests.benchmarks.harness import costs, faster, interleave, per_call, rate
 from tests.benchmarks.networks import rows, saved, signature
 from tests.benchmarks.servers import HOST
@@ -97,29 +99,28 @@ def wrk(server, path, body, headers, connections):
 
 
 def beside_mosec(ours):
+    """The targets are set against mosec at its best, which is with orjson in place of its default JSON library."""
     row = rows("mlp", 1)
-    head, headers = binary_head(row)
-    with running("mosec") as mosec, running("uvicorn") as uvicorn:
-        for server, path in (ours, INFER), (uvicorn, INFER), (mosec, "/inference"):
+    (head, headers), body = binary_head(row), json_body(row)
+    instances = json.dumps({"instances": row.tolist()}).encode()
+    with running("mosec") as mosec, running("mosec_with_default_json") as plain, running("uvicorn") as uvicorn:
+        for server, path in (ours, INFER), (uvicorn, INFER), (mosec, "/inference"), (plain, "/inference"):
             check_answer(server, path, row)
         loads = {
-            "mosec": (mosec, "/inference", *json_body(row)),
-            "JSON": (ours, INFER, *json_body(row)),
-            "TensorFlow Serving's JSON": (
-                ours,
-                "/v1/models/mlp:predict",
-                json.dumps({"instances": row.tolist()}).encode(),
-                {},
-            ),
+            "JSON": (ours, INFER, *body),
+            "TensorFlow Serving's JSON": (ours, "/v1/models/mlp:predict", instances, {}),
             "Binary REST": (ours, INFER, head + row.tobytes(), headers),
-            "JSON through ds.asgi on uvicorn": (uvicorn, INFER, *json_body(row)),
+            "JSON through ds.asgi on uvicorn": (uvicorn, INFER, *body),
         }
-        for connections, target in (1, 8), (64, 1.5), (640, None):
-            measures = [functools.partial(wrk, *load, connections) for load in loads.values()]
-            theirs, *found = interleave(measures if target else measures[:2], ROUNDS)
-            for name, seconds in zip(list(loads)[1:], found, strict=False):
-                work = f"{name}, {connections} connection{'s' * (connections > 1)}"
-                yield faster(work, seconds, "mosec", theirs, target if name == "JSON" else None, rate)
+        for connections, target in (1, 8), (64, 1.5), (256, None), (640, None):
+            chosen = [(mosec, "/inference", *body), *loads.values(), (plain, "/inference", *body)]
+            measures = [functools.partial(wrk, *load, connections) for load in chosen[: None if target else 2]]
+            theirs, *found = interleave(measures, ROUNDS)
+            count = f"{connections} connection{'s' * (connections > 1)}"
+            for name, seconds in zip(loads, found, strict=False):
+                yield faster(f"{name}, {count}", seconds, "mosec", theirs, target if name == "JSON" else None, rate)
+            if target:
+                yield faster(f"JSON, {count}", found[0], "its default JSON in mosec", found[-1], show=rate)
 
 
 def large_round_trips(ours, floor):
@@ -149,6 +150,12 @@ def large_round_trips(ours, floor):
             yield costs(f"Binary REST, {megabytes} MB there and back", seconds, "a bare socket", least, target)
 
 
+def grpc_request(name, inputs):
+    entries = [{"name": key, "datatype": datatype_of(key, x.dtype), "shape": x.shape} for key, x in inputs.items()]
+    raw = [bytes(to_bytes(x)) for x in inputs.values()]
+    return ModelInferRequest(model_name=name, inputs=entries, raw_input_contents=raw).SerializeToString()
+
+
 def grpc_load(call, request, callers):
     """Seconds per request, with `callers` always under way."""
     counts, finished, began = [0], threading.Semaphore(0), time.perf_counter()
@@ -170,25 +177,24 @@ def grpc_load(call, request, callers):
     return (time.perf_counter() - began) / counts[0]
 
 
-def over_grpc(ours, floor):
-    from tritonclient.grpc.service_pb2 import ModelInferRequest
-
-    def request(model, x):
-        entry = {"name": "x", "datatype": "FP32", "shape": x.shape}
-        return ModelInferRequest(model_name=model, inputs=[entry], raw_input_contents=[x.tobytes()]).SerializeToString()
-
+@contextlib.contextmanager
+def grpc_calls(*servers):
     with contextlib.ExitStack() as channels:
-        calls = [
+        yield [
             channels.enter_context(
                 grpc.insecure_channel(f"{HOST}:{server.grpc_port}", [("grpc.max_receive_message_length", -1)])
             ).unary_unary("/inference.GRPCInferenceService/ModelInfer")
-            for server in (ours, floor)
+            for server in servers
         ]
-        row = request("mlp", rows("mlp", 1))
-        for callers in 1, 64:
+
+
+def over_grpc(ours, floor):
+    with grpc_calls(ours, floor) as calls:
+        row = grpc_request("mlp", {"x": rows("mlp", 1)})
+        for callers in 1, 64, 256:
             seconds, least = interleave([functools.partial(grpc_load, call, row, callers) for call in calls], ROUNDS)
             yield faster(f"gRPC, {callers} at a time", seconds, "an echo on grpcio", least, show=rate)
-        large = request("echo", np.zeros(10_000_000, np.float32))
+        large = grpc_request("echo", {"x": np.zeros(10_000_000, np.float32)})
         seconds, least = per_call(*(functools.partial(call, large) for call in calls), rounds=7)
         yield costs("gRPC, 40 MB there and back", seconds, "an echo on grpcio", least)
 
