@@ -7,8 +7,10 @@ import numpy as np
 from dagserve_ext.errors import InputError
 
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_Size
 from cpython.float cimport PyFloat_AS_DOUBLE
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 from dagserve_ext.narrowing cimport narrow_doubles
 
@@ -197,9 +199,25 @@ def split_strings(str name, const unsigned char[::1] data, Py_ssize_t count):
 
 
 def join_strings(list items):
-    cdef list parts = []
+    cdef Py_ssize_t size = 0, length
+    cdef list parts = [item.encode() if isinstance(item, str) else item for item in items]
+    for part in parts:
+        length = PyBytes_Size(part)
+        if length >> 32:
+            raise OverflowError("a string of 4 GiB or more cannot be sent")
+        size += 4 + length
+    cdef bytes joined = PyBytes_FromStringAndSize(NULL, size)
+    cdef char* at = PyBytes_AS_STRING(joined)
+    for part in parts:
+        length = PyBytes_Size(part)
+        at[0], at[1], at[2], at[3] = <char>length, <char>(length >> 8), <char>(length >> 16), <char>(length >> 24)
+        memcpy(at + 4, PyBytes_AS_STRING(part), length)
+        at += 4 + length
+    return joined
+
+
+def are_strings(list items):
     for item in items:
-        data = item.encode() if isinstance(item, str) else item
-        parts.append(len(data).to_bytes(4, "little"))
-        parts.append(data)
-    return b"".join(parts)
+        if not isinstance(item, (bytes, str)):
+            return False
+    return True

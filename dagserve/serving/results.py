@@ -64,7 +64,7 @@ def tensors_of(result: Any, lone_name: str = LONE_OUTPUT) -> dict[str, Tensor]:
 
 
 def _leaves(value: Any, name: str | None) -> Iterator[tuple[str | None, Any]]:
-    parts = _parts(value, name)
+    parts = None if type(value) is np.ndarray else _parts(value, name)
     if parts is None:
         if value is not None:
             yield name, value

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dagserve.errors import import_extra
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import MAX_RANK
-from dagserve_ext.wire_arrays import join_strings, split_strings
+from dagserve_ext.wire_arrays import are_strings, join_strings, split_strings
 
 Tensor: TypeAlias = NDArray[Any]
 """Numbers, or objects that are each `bytes` or `str`."""
@@ -99,7 +99,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
         )
         if tensor.dtype.kind in "OSUT" and tensor.dtype is not STRINGS:  # Unpickled, it is equal but not the same.
             tensor = np.asarray(value, STRINGS)
-        if tensor.dtype is STRINGS and not all(isinstance(item, bytes | str) for item in tensor.flat):
+        if tensor.dtype is STRINGS and not are_strings(tensor.ravel().tolist()):
             tensor = np.asarray(tensor.tolist())
             if tensor.dtype.kind in "OSUT":
                 raise ValueError("it must hold only numbers or only strings")

@@ -99,11 +99,16 @@ def connect(server):
 
 
 def run():
-    with running("dagserve") as server, running("floors") as floor, grpc_calls(server, floor) as calls:
-        with connect(server) as ours, connect(floor) as bare:
-            yield from features(ours, bare, calls)
-            yield image_as_json(ours)
-            request = binary_request("echo", {"x": SMALL})
-            seconds = p99(ours, request, reply_size(ours, request))
-            least = p99(bare, len(request).to_bytes(8) + request, len(request))
-            yield costs(f"Open loop at {ARRIVALS:,} a second, REST: p99", seconds, "a socket", least)
+    with (
+        running("dagserve") as server,
+        running("floors") as floor,
+        grpc_calls(server, floor) as calls,
+        connect(server) as ours,
+        connect(floor) as bare,
+    ):
+        yield from features(ours, bare, calls)
+        yield image_as_json(ours)
+        request = binary_request("echo", {"x": SMALL})
+        seconds = p99(ours, request, reply_size(ours, request))
+        least = p99(bare, len(request).to_bytes(8) + request, len(request))
+        yield costs(f"Open loop at {ARRIVALS:,} a second, REST: p99", seconds, "a socket", least)
