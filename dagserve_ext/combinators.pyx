@@ -5,17 +5,36 @@ from dagserve_ext.errors import InputError
 cimport cython
 
 from dagserve_ext.calls cimport Call, Runner, TimedCall, add_note
+from dagserve_ext.gate cimport Gate
+from dagserve_ext.invocation cimport Lender
 from dagserve_ext.nests cimport note_protected, read_only_args, read_only_kwargs
 from dagserve_ext.pool cimport Driver
 from dagserve_ext.threads cimport now
 
 cdef Py_ssize_t ITEMS_AT_ONCE = 128
+cdef Py_ssize_t MOST_QUEUED_ITEMS = 4096
+
+
+cdef bint _has_no_limit(Runner top) except -1:
+    """Whether some op inside, an async one say, serves any number of calls at once."""
+    cdef Runner runner
+    cdef list found = [top]
+    cdef set seen = {top}
+    for runner in found:
+        if isinstance(runner, Lender) and not isinstance(runner, Gate) and (<Lender>runner).launcher is not None:
+            return True
+        found += [child for child in runner.children if child not in seen]
+        seen.update(runner.children)
+    return False
 
 
 @cython.final
 cdef class EachRunner(Runner):
+    cdef bint is_unlimited
+
     def __init__(self, str name, Runner runner):
         Runner.__init__(self, name, [runner])
+        self.is_unlimited = _has_no_limit(runner)
 
     cdef int start(self, Call parent, Py_ssize_t slot, tuple args, dict kwargs, Driver here) except -1:
         cdef EachCall call = EachCall.__new__(EachCall)
@@ -26,13 +45,14 @@ cdef class EachRunner(Runner):
 
 @cython.final
 cdef class EachCall(Call):
-    """Starts its items some at a time, between the other tasks, so that quick ones are never all in memory at once."""
+    """Starts its items some at a time, between the other tasks, so that they are not all in memory at once."""
 
     cdef tuple args  # Once it has begun, only those that the items share.
     cdef dict kwargs
     cdef list results  # From `started` on, the items.
     cdef tuple protected
     cdef Py_ssize_t started, finished, finished_before
+    cdef Py_ssize_t resume_at  # While it rests: how many items have to finish before it starts more.
 
     cdef int run(self, Driver here) except -1:
         cdef Runner runner = self.runner.children[0]
@@ -42,7 +62,10 @@ cdef class EachCall(Call):
         results, shared, kwargs = self.results, self.args, self.kwargs
         if self.done:
             return self.release()
-        # It holds back only while items are ending, so there is no limit on how many wait together.
+        if self.started - self.finished >= max(MOST_QUEUED_ITEMS, 2 * enough) and not (<EachRunner>self.runner).is_unlimited:
+            self.resume_at = self.finished + enough  # More would only lengthen a queue.
+            return 0
+        # Otherwise it holds back only while items are ending, so any number can wait together.
         if self.started - self.finished < enough or self.finished == self.finished_before:
             for index in range(self.started, min(self.started + enough, len(results))):
                 item, results[index] = results[index], None
@@ -81,6 +104,8 @@ cdef class EachCall(Call):
         if self.finished == len(self.results):
             results = self.results
             self.end(results, None, here)
+        elif self.finished == self.resume_at:
+            self.ready(here)
 
     cdef int release(self) except -1:
         protected, self.protected = self.protected, None

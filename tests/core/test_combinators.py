@@ -42,7 +42,7 @@ def test_each_takes_any_iterable(items, call):
 
 
 def test_each_has_no_limit_on_the_items_that_wait_together():
-    barrier = asyncio.Barrier(1000)
+    barrier = asyncio.Barrier(5000)
 
     @ds.op
     async def meet(number):
@@ -50,7 +50,13 @@ def test_each_has_no_limit_on_the_items_that_wait_together():
             await barrier.wait()
         return number
 
-    assert ds.each(meet).options(timeout=PATIENCE)(range(2000)) == list(range(2000))
+    assert ds.each(meet).options(timeout=PATIENCE)(range(10_000)) == list(range(10_000))
+
+
+@pytest.mark.parametrize("settings", [{"replicas": 1}, {"batch": 7}, {"pool": ds.Pool(2)}])
+def test_each_goes_on_after_its_items_have_filled_a_queue(call, settings):
+    items = [[number] for number in range(10_000)]
+    assert call(ds.each(ds.op(same, **settings)), items) == items
 
 
 def test_each_frees_quick_items_values_as_it_goes():
