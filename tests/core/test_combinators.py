@@ -67,7 +67,8 @@ def test_each_frees_quick_items_values_as_it_goes():
         return token
 
     count = ds.op(lambda token: counts.append(len(alive)), replicas=1)
-    ds.each(chain(make, count))(range(5000))
+    with ds.testing.serial():  # With threads, how far it runs ahead depends on when the replica gets its turn.
+        ds.each(chain(make, count))(range(5000))
     assert len(counts) == 5000 and max(counts) < 2500
 
 
