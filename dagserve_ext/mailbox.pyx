@@ -10,7 +10,13 @@ from collections import deque
 from contextvars import Context
 
 cimport cython
+from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
+from cpython.object cimport PyObject
 from posix.unistd cimport close, read, write
+
+
+cdef extern from "Python.h":
+    PyObject *current_context "PyThreadState_Get()->context"
 
 cdef object _mailboxes = weakref.WeakValueDictionary()  # By the id of a loop, which its mailbox keeps alive.
 cdef object _latest = weakref.ref(Mailbox.__new__(Mailbox))
@@ -81,9 +87,15 @@ cdef class Mailbox:
     def _empty(self):
         # What comes meanwhile waits for the loop's next turn. So does the rest if an action raises.
         cdef char rings[16]
-        for _ in range(len(self.actions)):
-            if self.actions:  # An action may run the loop again from within.
-                self.actions.popleft()()
+        # An action may run the loop again from within, which can only call this if its context is free to be entered.
+        context = <object>current_context
+        PyContext_Exit(context)
+        try:
+            for _ in range(len(self.actions)):
+                if self.actions:
+                    self.actions.popleft()()
+        finally:
+            PyContext_Enter(context)
         if not self.actions:
             self.rung = False
             read(self.reader, rings, sizeof(rings))

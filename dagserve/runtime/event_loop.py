@@ -91,7 +91,8 @@ class LoopLauncher:
             del self._tasks[call]
             call.resolve(None, TimeoutError("the call was dropped"))
 
-        self._tasks[call] = self._loop.create_task(self._invoke(call, drop, *work), context=context)
+        # Not `create_task`: an op may have set a task factory that is eager, or takes no context.
+        self._tasks[call] = asyncio.Task(self._invoke(call, drop, *work), loop=self._loop, context=context)
         self._tasks[call].add_done_callback(drop)  # Cancelled before its first step, it never enters `_invoke`.
 
     async def _invoke(

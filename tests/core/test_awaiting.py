@@ -7,7 +7,7 @@ import os
 import pytest
 
 import dagserve as ds
-from tests.core.support import PATIENCE, SOON, as_async, increment
+from tests.core.support import PATIENCE, SOON, as_async, in_own_process, increment
 
 
 @pytest.fixture(params=["asyncio", "uvloop"])
@@ -111,3 +111,31 @@ def test_an_async_call_that_is_cancelled_before_its_first_step_ends():
         return await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
 
     assert [str(error) for error in cancel_a_new_task()] == ["the call was dropped"]
+
+
+@in_own_process(prints="3")
+def test_a_resumed_task_may_run_its_loop_again_as_notebooks_do():
+    import nest_asyncio2
+
+    nest_asyncio2.apply()
+    step = ds.op(increment).start()
+
+    async def main():
+        return asyncio.run(asyncio.wait_for(step.acall(await step.acall(1)), PATIENCE))
+
+    print(asyncio.run(main()))
+
+
+@pytest.mark.parametrize("factory", ["without a context", "eager"])
+def test_an_async_op_may_set_its_loops_task_factory(factory):
+    if factory == "eager" and not hasattr(asyncio, "eager_task_factory"):
+        pytest.skip("needs Python 3.12")
+
+    @ds.op
+    async def use(factory):
+        asyncio.get_running_loop().set_task_factory(factory)
+        return "set"
+
+    chosen = asyncio.eager_task_factory if factory == "eager" else lambda loop, work: asyncio.Task(work, loop=loop)
+    with use:
+        assert [use.options(timeout=PATIENCE)(each) for each in (chosen, None)] == ["set", "set"]
