@@ -198,7 +198,7 @@ cdef class Batcher(Gate):
 
     cdef Layout layout
     cdef Py_ssize_t max_rows
-    cdef double wait
+    cdef readonly double wait
     cdef tuple sizes
     cdef dict groups  # Tuples of them, by fingerprint.
     cdef object reruns  # Lists of slices from batches that failed. They go first.

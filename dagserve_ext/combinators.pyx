@@ -1,5 +1,6 @@
 """Runners that only start other runners: each, switch, fallback, retries, taps and per-node options."""
 
+from dagserve_ext.batcher import Batcher
 from dagserve_ext.errors import InputError
 
 cimport cython
@@ -16,15 +17,18 @@ cdef Py_ssize_t MOST_QUEUED_ITEMS = 4096
 
 
 cdef bint _has_no_limit(Runner top) except -1:
-    """Whether some op inside, an async one say, serves any number of calls at once."""
+    """Whether some op inside serves any number of calls at once, as an async one does, or waits for later ones."""
     cdef Runner runner
     cdef list found = [top]
     cdef set seen = {top}
     for runner in found:
         if isinstance(runner, Lender) and not isinstance(runner, Gate) and (<Lender>runner).launcher is not None:
             return True
-        found += [child for child in runner.children if child not in seen]
-        seen.update(runner.children)
+        if isinstance(runner, Batcher) and (<object>runner).wait:  # Each shape has a partial batch of its own.
+            return True
+        children = runner.children if runner.version is None else (runner.version.runner,)
+        found += [child for child in children if child not in seen]
+        seen.update(children)
     return False
 
 

@@ -59,6 +59,12 @@ def test_each_goes_on_after_its_items_have_filled_a_queue(call, settings):
     assert call(ds.each(ds.op(same, **settings)), items) == items
 
 
+def test_each_starts_the_items_that_would_fill_the_batches_that_wait():
+    step = ds.op(lambda rows: [len(rows)] * len(rows), batch=ds.Batch(64, wait=FOREVER))
+    items = [np.zeros((1, width)) for _ in range(64) for width in range(100)]
+    assert ds.each(step).options(timeout=PATIENCE)(items) == [[64]] * len(items)
+
+
 def test_each_frees_quick_items_values_as_it_goes():
     alive, counts = weakref.WeakSet(), []
 
