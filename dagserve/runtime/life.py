@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from dagserve.errors import Closed
 from dagserve.runtime import service
@@ -22,6 +22,8 @@ from dagserve_ext.counters import Counters
 from dagserve_ext.entrance import Entrance
 from dagserve_ext.pool import PoolKind, WorkerPool, lend_permit
 from dagserve_ext.threads import Crew
+
+T = TypeVar("T")
 
 _COURIERS = 64  # Threads for futures' callbacks. They start only as callbacks block.
 _stand_ins = {"change": object()}
@@ -67,7 +69,7 @@ class Life(Door):
         if _exiting and thread.daemon and not thread.name.startswith("dagserve "):
             # Python would end the thread in the middle of an engine's code, which aborts the process.
             raise Closed(f"{name!r} is closed, as the program is exiting")
-        _lives.add(self)
+        _lives[self] = None
         for counters in self.ledger.copy():
             if counters not in _counted:  # Its step was replaced in a body, and has since been dropped.
                 self.ledger.pop(counters, None)
@@ -91,7 +93,7 @@ class Life(Door):
                 )
             if entrance is not None and not self.closed:
                 spare = entrance.install(lease, lease.service.product, bindings)
-                _entrances.add(entrance)
+                _entrances[entrance] = None
                 self.entrance = entrance
                 # Its last request will drop the old lease.
                 if spare is not None and entrance.pending:
@@ -167,19 +169,24 @@ def _dismantle(entrance: Entrance, deadline: Deadline, *replaced: Lease) -> None
     stop_pool(entrance.courier, deadline)
 
 
+def _members(members: "weakref.WeakKeyDictionary[T, None]") -> list[T]:
+    """Iterating a weak collection fails if another thread adds to it meanwhile, and a `WeakSet` has no other way."""
+    return [member for reference in members.keyrefs() if (member := reference()) is not None]
+
+
 def _close_all() -> None:
     """All drain before any is dismantled, since an admitted call may still call another step."""
     global _exiting
     _exiting = True
     deadline = Deadline.after(CLOSE_TIMEOUT)
-    entrances = [entrance for entrance in list(_entrances) if entrance.lease is not None]
+    entrances = [entrance for entrance in _members(_entrances) if entrance.lease is not None]
     for entrance in entrances:
         entrance.shut()
     for entrance in entrances:
         entrance.drain(deadline.left())
-    for life in list(_lives):
+    for life in _members(_lives):
         life.entrance = None
-    for entrance in list(_entrances):
+    for entrance in _members(_entrances):
         entrance.shut()
         _dismantle(entrance, deadline)
     service.background.join(deadline.grace())
@@ -188,13 +195,13 @@ def _close_all() -> None:
 def _after_fork() -> None:
     service.inherited.extend(_entrances)
     _entrances.clear()
-    for life in list(_lives):
+    for life in _members(_lives):
         life.forget()
 
 
 _exiting = False
-_lives: "weakref.WeakSet[Life]" = weakref.WeakSet()
+_lives: "weakref.WeakKeyDictionary[Life, None]" = weakref.WeakKeyDictionary()
 _counted: "weakref.WeakValueDictionary[Counters, Life]" = weakref.WeakValueDictionary()
-_entrances: "weakref.WeakSet[Entrance]" = weakref.WeakSet()
+_entrances: "weakref.WeakKeyDictionary[Entrance, None]" = weakref.WeakKeyDictionary()
 atexit.register(_close_all)
 os.register_at_fork(after_in_child=_after_fork)

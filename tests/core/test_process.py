@@ -214,6 +214,22 @@ def test_exit_is_quiet_while_other_threads_still_call():
     assert next(kept[0]) == [0]
 
 
+@in_own_process(prints="closed")
+def test_exit_closes_steps_while_an_op_starts_others():
+    @ds.op
+    async def keep_starting():
+        async def start_steps():
+            while True:
+                kept.append(ds.op(same).start())
+                await asyncio.sleep(0)
+
+        kept.append(asyncio.create_task(start_steps()))
+
+    kept.extend([keep_starting, ds.op(Loud).start(), *(ds.op(same).start() for _ in range(3000))])
+    keep_starting()
+    sys.setswitchinterval(1e-5)
+
+
 @in_own_process(prints="2")
 def test_a_thread_that_outlives_the_main_one_can_still_call():
     step = chain(double)
