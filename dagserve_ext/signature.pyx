@@ -182,7 +182,7 @@ cdef class Binder:
         cdef dict named = kwargs
         cdef bint any_shape = False
         if args:
-            if len(args) == 1 and type(args[0]) is not cnp.ndarray and isinstance(args[0], Mapping):
+            if len(args) == 1 and type(args[0]) is not cnp.ndarray and (isinstance(args[0], dict) or isinstance(args[0], Mapping)):
                 named, any_shape = {**args[0], **kwargs}, type(args[0]) is AnyShape
                 if len(named) != len(args[0]) + len(kwargs):
                     raise InputError(f"input {next(iter(kwargs.keys() & args[0].keys()))!r} was given twice")

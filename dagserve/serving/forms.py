@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from dagserve.serving.faults import Fault
-from dagserve.serving.json_tensors import parse_object
+from dagserve.serving.json_body import parse_object
 from dagserve.serving.limits import Limits
-from dagserve.serving.tensors import STRINGS, Tensor, count_elements, datatype_of
+from dagserve.serving.tensors import STRINGS, Tensor
+from dagserve_ext.wire_tensors import count_elements, datatype_of
 
 EXTENSION = "dagserve_forms"
 FORM, PRIORITY = "dagserve_form", "dagserve_priority"

@@ -11,7 +11,8 @@ import time
 import numpy as np
 import orjson
 
-from dagserve.serving.oip.body import join_body, write_tensor
+from dagserve.serving.oip.body import join_body
+from dagserve_ext.oip_entries import write_tensor
 from tests.benchmarks.harness import costs, per_call
 from tests.benchmarks.served_steps import REQUESTS, SMALL, steps
 from tests.benchmarks.servers import HOST

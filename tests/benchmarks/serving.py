@@ -18,7 +18,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from dagserve.serving.tensors import datatype_of, to_bytes
+from dagserve_ext.wire_tensors import datatype_of, to_bytes
 from tests.benchmarks.harness import costs, faster, interleave, per_call, rate
 from tests.benchmarks.networks import rows, saved, signature
 from tests.benchmarks.servers import HOST

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 
-from dagserve.serving.tensors import datatype_of
+from dagserve_ext.wire_tensors import datatype_of
 
 
 def fetch(server, path, body=None, headers=(), method=None):

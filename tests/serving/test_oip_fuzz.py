@@ -8,9 +8,11 @@ import numpy as np
 
 from dagserve.errors import InputError
 from dagserve.serving.faults import Fault
-from dagserve.serving.json_tensors import dump, parse_object, to_json
+from dagserve.serving.json_body import parse_object
 from dagserve.serving.limits import Limits
-from dagserve.serving.oip.body import join_body, read_tensors, split_body, write_tensor
+from dagserve.serving.oip.body import join_body, split_body
+from dagserve_ext.json_writer import dump, to_json
+from dagserve_ext.oip_entries import read_tensors, write_tensor
 from tests.core.support import eventually, same
 from tests.serving.raw_http import Wire, head, post
 from tests.serving.support import infer

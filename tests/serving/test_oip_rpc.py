@@ -19,7 +19,7 @@ from dagserve.serving.gateway import Gateway
 from dagserve.serving.limits import Limits
 from dagserve.serving.oip.messages import TYPED_FIELDS
 from dagserve.serving.oip.rpc import METHODS
-from dagserve.serving.tensors import dtype_of
+from dagserve_ext.wire_tensors import dtype_of
 from tests.serving.rpc_support import INFER, address, channel_to, inputs_of, output_of, refused, request_of
 
 Rows = Annotated[np.ndarray, ds.TensorSpec(np.float32, (None, 3))]

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import attrs
 
 from dagserve.serving.faults import Fault, Status
-from dagserve.serving.json_tensors import dump
 from dagserve.serving.tensors import Buffer
 from dagserve_ext.http_exchange import Request
+from dagserve_ext.json_writer import dump
 
 __all__ = ["Request", "Response", "Route"]
 

@@ -10,12 +10,11 @@ from typing import Any
 from dagserve.backends.predictor import TensorSpec
 from dagserve.serving import forms
 from dagserve.serving.endpoint import Endpoint, Inference
-from dagserve.serving.faults import Fault, Status
+from dagserve.serving.faults import Fault
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.served import Served
-from dagserve.serving.tensors import datatype_of
-
-_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")  # Ignoring one would give a wrong answer.
+from dagserve_ext.oip_entries import refuse_unsupported
+from dagserve_ext.wire_tensors import datatype_of
 
 
 def server_metadata() -> dict[str, Any]:
@@ -83,13 +82,6 @@ def repository_index(gateway: Gateway) -> list[dict[str, str]]:
         for name, served in gateway.served.items()
         for number in served.versions
     ]
-
-
-def refuse_unsupported(parameters: Mapping[str, Any]) -> None:
-    """For the parameters of a request, an input or an output."""
-    for name in _UNSUPPORTED:
-        if parameters.get(name):
-            raise Fault(f"the parameter {name!r} is not supported", Status.UNIMPLEMENTED)
 
 
 def apply_parameters(inference: Inference, parameters: Mapping[str, Any]) -> None:

@@ -13,17 +13,11 @@ from dagserve.serving.forms import FORM
 from dagserve.serving.gateway import Gateway, version_number
 from dagserve.serving.http.messages import Request, Response, Route
 from dagserve.serving.oip import common
-from dagserve.serving.oip.body import (
-    HEADER_LENGTH,
-    join_body,
-    named_entries,
-    parameters_in,
-    read_tensors,
-    split_body,
-    write_tensor,
-)
+from dagserve.serving.oip.body import HEADER_LENGTH, join_body, split_body
 from dagserve.serving.served import Served
-from dagserve.serving.tensors import STRINGS, Buffer, Tensor, as_tensor, from_bytes
+from dagserve.serving.tensors import STRINGS, Buffer, Tensor, as_tensor
+from dagserve_ext.oip_entries import named_entries, parameters_in, read_tensors, write_tensor
+from dagserve_ext.wire_tensors import from_bytes
 
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?")
 _EXTENSION_PATH = re.compile(r"/v2/(repository|\w+sharedmemory|trace|logging|models/.+/(stats|trace|generate))")

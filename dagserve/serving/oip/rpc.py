@@ -17,6 +17,7 @@ from dagserve.serving.oip.messages import RAW_INPUTS, RAW_OUTPUTS, SERVICE, mess
 from dagserve.serving.rpc.framing import parse_apart, serialize_with
 from dagserve.serving.rpc.methods import Method, Work
 from dagserve.serving.rpc.schema import Message
+from dagserve_ext.oip_entries import refuse_unsupported
 
 _MOST_TENSORS = 2**16
 _STREAMED_RESPONSE = 2
@@ -33,7 +34,7 @@ def _infer(gateway: Gateway, data: bytes, is_streamed: bool = False) -> Work:
         raise Fault(f"a request may name at most {_MOST_TENSORS} inputs, and as many outputs")
     for entry in (*request.inputs, *request.outputs):
         if entry.parameters:
-            common.refuse_unsupported(read_parameters(entry))
+            refuse_unsupported(read_parameters(entry))
     inference.wanted = [entry.name for entry in request.outputs]
     inference.inputs = read_tensors(request.inputs, raws)
 

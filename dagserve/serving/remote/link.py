@@ -8,7 +8,8 @@ import attrs
 from dagserve.backends.predictor import TensorSpec
 from dagserve.errors import Error, InputError
 from dagserve.serving.faults import Fault
-from dagserve.serving.tensors import Tensor, dtype_of
+from dagserve.serving.tensors import Tensor
+from dagserve_ext.wire_tensors import dtype_of
 
 _LONGEST_MESSAGE = 2000
 

@@ -10,15 +10,17 @@ import numpy as np
 from dagserve.backends.predictor import TensorSpec
 from dagserve.errors import Error, InputError
 from dagserve.serving.faults import Fault
-from dagserve.serving.json_tensors import parse_object
+from dagserve.serving.json_body import parse_object
 from dagserve.serving.limits import Limits
-from dagserve.serving.oip.body import HEADER_LENGTH, join_body, parameters_in, read_tensors, split_body, write_tensor
+from dagserve.serving.oip.body import HEADER_LENGTH, join_body, split_body
 from dagserve.serving.remote.connections import Connections, Reply
 from dagserve.serving.remote.link import Absent, Description, Payload, Unavailable, Unsupported, refusal
 from dagserve.serving.remote.target import Address, Target
-from dagserve.serving.tensors import STRINGS, Buffer, to_bytes
+from dagserve.serving.tensors import STRINGS, Buffer
 from dagserve_ext.http_exchange import SMALL_BODY
+from dagserve_ext.oip_entries import parameters_in, read_tensors, write_tensor
 from dagserve_ext.signature import Binder
+from dagserve_ext.wire_tensors import to_bytes
 
 _ERROR_LIMITS = Limits(max_json_bytes=2**16)
 _as_bytes = Binder({"output": TensorSpec(object)})

@@ -10,8 +10,9 @@ from dagserve.serving import forms
 from dagserve.serving.faults import Fault
 from dagserve.serving.formed_calls import by_name, lone_or_named
 from dagserve.serving.remote.link import Description, Payload
-from dagserve.serving.tensors import Tensor, as_tensor, datatype_of
+from dagserve.serving.tensors import Tensor, as_tensor
 from dagserve_ext.signature import Binder
+from dagserve_ext.wire_tensors import datatype_of
 
 
 def request_for(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dagserve.serving.tensors import dtype_of
+from dagserve_ext.wire_tensors import dtype_of
 
 
 class DataType(NamedTuple):

@@ -9,9 +9,9 @@ import numpy as np
 
 from dagserve.serving.endpoint import Answer, Endpoint, Inference
 from dagserve.serving.faults import Fault
-from dagserve.serving.json_tensors import texts_of
 from dagserve.serving.tensors import STRINGS, Tensor
 from dagserve.serving.tfs.expansion import Expansion
+from dagserve_ext.json_writer import texts_of
 
 CLASSIFY, REGRESS = "tensorflow/serving/classify", "tensorflow/serving/regress"
 _INPUT = "inputs"

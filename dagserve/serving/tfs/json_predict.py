@@ -12,8 +12,8 @@ import orjson
 
 from dagserve.serving.endpoint import Endpoint
 from dagserve.serving.faults import Fault
-from dagserve.serving.json_tensors import dump, texts_of, to_json
 from dagserve.serving.tensors import STRINGS, Tensor
+from dagserve_ext.json_writer import dump, texts_of, to_json
 from dagserve_ext.wire_arrays import from_json
 
 

@@ -10,12 +10,13 @@ from dagserve.serving.endpoint import Endpoint, Inference
 from dagserve.serving.faults import Fault
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.messages import Request, Response, Route
-from dagserve.serving.json_tensors import parse_object, to_json
+from dagserve.serving.json_body import parse_object
 from dagserve.serving.tfs.examples import CLASSIFY, REGRESS, classes_of, inference_of, regressions_of
 from dagserve.serving.tfs.expansion import Expansion
 from dagserve.serving.tfs.json_examples import read_examples, write_classes
 from dagserve.serving.tfs.json_predict import read_inputs, write_columns, write_rows
 from dagserve.serving.tfs.model_spec import ModelSpec
+from dagserve_ext.json_writer import to_json
 
 _PATH = re.compile(
     r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/:]+))?"

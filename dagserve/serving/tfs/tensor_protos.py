@@ -9,11 +9,12 @@ import numpy as np
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.rpc.framing import as_field
 from dagserve.serving.rpc.schema import Message
-from dagserve.serving.tensors import STRINGS, Buffer, Tensor, count_elements, from_bytes, to_bytes
+from dagserve.serving.tensors import STRINGS, Buffer, Tensor
 from dagserve.serving.tfs.data_types import BY_DTYPE_NAME, BY_NUMBER, DataType
 from dagserve.serving.tfs.expansion import Expansion
 from dagserve.serving.tfs.messages import TENSOR_FIELDS, core
 from dagserve_ext.wire_protobuf import pack_varints
+from dagserve_ext.wire_tensors import count_elements, from_bytes, to_bytes
 
 _FIELD_DTYPES = {
     "float_val": np.float32,

@@ -1,0 +1,24 @@
+"""A JSON body, within its limit."""
+
+from typing import Any
+
+from dagserve.serving.faults import Fault, Status
+from dagserve.serving.limits import Limits
+from dagserve.serving.tensors import Buffer
+from dagserve_ext.json_reader import read_json
+
+
+def parse_object(text: Buffer, limits: Limits, tensor_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Values under `tensor_keys` are fit only for `from_json`."""
+    if len(text) > limits.max_json_bytes:
+        raise Fault(
+            f"the JSON is over max_json_bytes, which is {limits.max_json_bytes}; send the tensors as binary",
+            Status.TOO_LARGE,
+        )
+    try:
+        content = read_json(text, tensor_keys)
+    except ValueError as cause:
+        raise Fault(f"the body is not JSON in UTF-8: {cause}") from None
+    if type(content) is not dict:
+        raise Fault("the body must be a JSON object")
+    return content

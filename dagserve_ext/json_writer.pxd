@@ -1,0 +1,3 @@
+cimport numpy as cnp
+
+cpdef object to_json(name, cnp.ndarray tensor)

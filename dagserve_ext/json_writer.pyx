@@ -1,0 +1,56 @@
+"""Tensors as JSON, with bare NaN and Infinity. orjson does the writing."""
+
+import numpy as np
+import orjson
+
+from dagserve_ext.faults import Fault, Status
+
+cimport numpy as cnp
+from libc.math cimport isfinite
+
+cnp.import_array()
+
+cdef dict _SPELLINGS = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
+cdef object _dumps = orjson.dumps, _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
+
+
+def dump(content):
+    """Any tensor in `content` has been through `to_json`."""
+    return _dumps(content, None, _WITH_ARRAYS)
+
+
+cpdef object to_json(name, cnp.ndarray tensor):
+    """What `dump` writes as nested lists. A float is as short as can be while it reads back the same."""
+    cdef int kind = cnp.PyArray_TYPE(tensor)
+    if kind == cnp.NPY_OBJECT:
+        try:
+            return texts_of(tensor).tolist()
+        except UnicodeDecodeError:
+            raise Fault(f"{name!r} holds bytes that are not UTF-8, so ask for it as binary") from None
+    if kind > cnp.NPY_FLOAT64:  # Booleans, integers and float32 come before it.
+        if not np.can_cast(tensor.dtype, np.float32):
+            raise Fault(f"{name!r} is {tensor.dtype.name}, which JSON cannot carry", Status.UNIMPLEMENTED)
+        tensor = tensor.astype(np.float32)
+    if not cnp.PyArray_ISCARRAY_RO(tensor):
+        tensor = tensor.astype(tensor.dtype.newbyteorder("="), order="C")
+    if tensor.ndim and _is_finite(tensor):
+        return tensor
+    text = dump(tensor) if tensor.ndim else dump(tensor.ravel())[1:-1]
+    # The library writes null for whatever is not finite.
+    spelled = [_SPELLINGS[str(value)] for value in tensor[~np.isfinite(tensor)].tolist()]
+    return orjson.Fragment(b"".join([part + word for part, word in zip(text.split(b"null"), [*spelled, b""])]))
+
+
+cdef bint _is_finite(cnp.ndarray tensor) noexcept:
+    cdef Py_ssize_t index
+    cdef int kind = cnp.PyArray_TYPE(tensor)
+    if kind == cnp.NPY_FLOAT32 or kind == cnp.NPY_FLOAT64:
+        for index in range(cnp.PyArray_SIZE(tensor)):
+            if not isfinite((<float*>tensor.data)[index] if kind == cnp.NPY_FLOAT32 else (<double*>tensor.data)[index]):
+                return False
+    return True
+
+
+def texts_of(tensor):
+    items = [item.decode() if isinstance(item, bytes) else str(item) for item in tensor.flat]
+    return np.array(items, object).reshape(tensor.shape)
