@@ -15,7 +15,8 @@ from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.errors import Error, ModelError
 from dagserve.models.options import ModelOptions, explained
 from dagserve.runtime.devices import gpus_among, spread
-from dagserve_ext.signature import Binder, Runner
+from dagserve_ext.predicting import PredictorCaller
+from dagserve_ext.signature import Binder
 
 
 @attrs.frozen(eq=False)
@@ -26,7 +27,7 @@ class LoadedModel:
     outputs: Mapping[str, TensorSpec]
     metadata: Mapping[str, Any]
     bind: Binder
-    runners: list[Runner]
+    runners: list[PredictorCaller]
     _predictors: contextlib.ExitStack
 
     @classmethod
@@ -34,7 +35,7 @@ class LoadedModel:
         first = predictors[0]
         inputs, outputs, metadata = (MappingProxyType(dict(m)) for m in (first.inputs, first.outputs, first.metadata))
         bind = (DeviceBinder if first.on_device else Binder)(first.inputs)
-        return cls(inputs, outputs, metadata, bind, [Runner(predictor) for predictor in predictors], opened)
+        return cls(inputs, outputs, metadata, bind, [PredictorCaller(predictor) for predictor in predictors], opened)
 
     @property
     def predictor(self) -> Any:

@@ -5,7 +5,8 @@ import pytest
 
 from dagserve.backends.predictor import Predictor, TensorSpec
 from dagserve.errors import Error, InputError
-from dagserve_ext.signature import Binder, Runner
+from dagserve_ext.predicting import PredictorCaller
+from dagserve_ext.signature import Binder
 
 
 def bound(value, dtype, shape=None):
@@ -176,19 +177,19 @@ def test_strings_keep_their_nuls_and_their_rank():
 
 
 def test_one_output_is_an_array_and_several_a_dict():
-    assert Runner(Function(lambda x: [x + 1]))(np.ones(1)) == 2
-    assert Runner(Function(lambda x: [x, -x], outputs=[None, None]))(np.ones(1)) == {"y0": 1, "y1": -1}
+    assert PredictorCaller(Function(lambda x: [x + 1]))(np.ones(1)) == 2
+    assert PredictorCaller(Function(lambda x: [x, -x], outputs=[None, None]))(np.ones(1)) == {"y0": 1, "y1": -1}
     with pytest.raises(Error, match="gave 2 outputs"):
-        Runner(Function(lambda x: [x, x]))(np.ones(1))
+        PredictorCaller(Function(lambda x: [x, x]))(np.ones(1))
 
 
 def test_zero_rows_reach_an_engine_that_has_an_answer_for_them():
-    assert Runner(Function(lambda x: [np.array([len(x) + 7])]))(NO_ROWS).tolist() == [7]
+    assert PredictorCaller(Function(lambda x: [np.array([len(x) + 7])]))(NO_ROWS).tolist() == [7]
 
 
 def test_zero_rows_take_their_shape_from_made_up_rows():
     detect = needing_rows(lambda x: [np.tile(x, 3).astype(np.int8), np.arange(2)])
-    outputs = Runner(Function(detect, outputs=[None, None]))(NO_ROWS)
+    outputs = PredictorCaller(Function(detect, outputs=[None, None]))(NO_ROWS)
     assert (outputs["y0"].shape, outputs["y0"].dtype, outputs["y1"].tolist()) == ((0, 6), np.int8, [0, 1])
 
 
@@ -196,29 +197,29 @@ def test_zero_rows_take_their_shape_from_the_specs_if_no_row_can_be_made_up():
     def picky(x):
         raise InputError("not an image")
 
-    assert Runner(Function(picky, outputs=[(None, 5)]))(NO_ROWS).shape == (0, 5)
+    assert PredictorCaller(Function(picky, outputs=[(None, 5)]))(NO_ROWS).shape == (0, 5)
 
 
 @pytest.mark.parametrize("declared", [(None, 6), (None, None), None])
 def test_an_engines_wrong_shape_for_zero_rows_is_mended(declared):
     careless = Function(lambda x: [np.tile(x, 3) if len(x) else x], outputs=[declared])
-    assert Runner(careless)(NO_ROWS).shape == (0, 6)
-    assert Runner(Function(lambda x: [x @ x.T]))(NO_ROWS).shape == (0, 0)
+    assert PredictorCaller(careless)(NO_ROWS).shape == (0, 6)
+    assert PredictorCaller(Function(lambda x: [x @ x.T]))(NO_ROWS).shape == (0, 0)
 
 
 def test_a_predictor_that_keeps_state_sees_no_made_up_rows():
     seen = []
     predictor = Function(lambda x: seen.append(len(x)) or [x])
     predictor.keeps_state = True
-    assert (Runner(predictor)(NO_ROWS).shape, seen) == ((0, 2), [0])
+    assert (PredictorCaller(predictor)(NO_ROWS).shape, seen) == ((0, 2), [0])
 
 
 def test_no_answer_is_invented_for_zero_rows():
     with pytest.raises(InputError, match="no rows"):
-        Runner(Function(needing_rows(lambda x: [x.max(axis=0)])))(NO_ROWS)
+        PredictorCaller(Function(needing_rows(lambda x: [x.max(axis=0)])))(NO_ROWS)
     add = Function(needing_rows(lambda x, y: [x + y]), inputs=[(None, 2)] * 2, outputs=[(None, 2)])
     with pytest.raises(InputError, match="no rows"):
-        Runner(add)(NO_ROWS, np.ones((3, 2), np.float32))
+        PredictorCaller(add)(NO_ROWS, np.ones((3, 2), np.float32))
 
 
 @pytest.mark.parametrize("form", [list, lambda items: np.array(items, object)])

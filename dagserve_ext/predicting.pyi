@@ -1,0 +1,9 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+class PredictorCaller:
+    @property
+    def predictor(self) -> Any: ...
+    def __init__(self, predictor: Any) -> None: ...
+    def __call__(self, *arrays: NDArray[Any]) -> NDArray[Any] | dict[str, NDArray[Any]]: ...
