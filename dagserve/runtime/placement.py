@@ -1,5 +1,6 @@
 """Where an op runs: on any thread, on a `Pool`, on an executor, or on the shared event loop."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -49,6 +50,10 @@ def _is_inherited(executor: Any) -> bool:
     if isinstance(executor, ThreadPoolExecutor):
         has_ended = executor._shutdown or executor._broken
         return not has_ended and not all(thread.is_alive() for thread in list(executor._threads))
+    if (client := getattr(executor, "_client", None)) is not None:  # Dask's, whose loop may be its cluster's.
+        for owner in client, getattr(client, "cluster", None):
+            with contextlib.suppress(AttributeError):
+                return not owner._loop_runner._loop_thread._thread.is_alive()  # type: ignore[union-attr]
     return getattr(getattr(executor, "_call_queue", None), "_opid", None) not in (None, os.getpid())
 
 

@@ -118,10 +118,10 @@ INHERITED = """
 import os
 from concurrent.futures import ThreadPoolExecutor
 import dagserve as ds
-from tests.cluster.support import PATIENCE, process_pool
+from tests.cluster.support import PATIENCE, dask_client, process_pool
 
-with process_pool(1, "fork") as processes, ThreadPoolExecutor(1) as threads:
-    for pool in processes, threads:
+with process_pool(1, "fork") as processes, ThreadPoolExecutor(1) as threads, dask_client(1) as client:
+    for pool in processes, threads, client.get_executor():
         pool.submit(int).result()
         if not os.fork():
             try:
@@ -134,4 +134,4 @@ with process_pool(1, "fork") as processes, ThreadPoolExecutor(1) as threads:
 
 
 def test_a_pool_from_before_a_fork_is_refused_in_the_child():
-    assert run("-W", "ignore", "-c", INHERITED).count("made before a fork") == 2
+    assert run("-W", "ignore", "-c", INHERITED).count("made before a fork") == 3
