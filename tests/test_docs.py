@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.benchmarks import chart
 from tests.checkout import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +32,10 @@ def test_links_lead_somewhere():
         for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_chart_shows_the_pages_figures():
+    assert chart.CHART.read_text(encoding="utf-8") == chart.draw()
 
 
 def test_the_readme_lists_every_page():
