@@ -77,7 +77,9 @@ class Versioned(Subject):
         write(staged, self.newest + 1)
         self.newest += 1
         staged.rename(self.folder / str(self.newest))
-        shutil.rmtree(self.folder / str(self.newest - KEPT), ignore_errors=True)
+        for version in self.folder.iterdir():
+            if int(version.name) <= min(self.newest - KEPT, self.oldest - 1):  # A run of rollbacks returns to `oldest`.
+                shutil.rmtree(version)
 
     def change(self, rng):
         closes = self.closes
