@@ -144,19 +144,25 @@ def resolved(annotation: Any, function: Any) -> Any:
         return None
 
 
-def read_annotation(annotation: Any) -> tuple[TensorSpec | None, type | None]:
+def read_annotation(annotation: Any, aliases: tuple[Any, ...] = ()) -> tuple[TensorSpec | None, type | None]:
     """The tensor that an annotation stands for, and the Python type inside it if it is made of plain values."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if type(alias := origin or annotation).__name__ == "TypeAliasType":  # As `NDArray` is, from NumPy 2.5.
+        try:
+            meaning = None if alias in aliases else alias.__value__[parts] if parts else alias.__value__
+        except (NameError, TypeError):
+            meaning = None
+        return read_annotation(meaning, (*aliases, alias))
     if origin is typing.Annotated:
-        spec, plain = read_annotation(parts[0])
+        spec, plain = read_annotation(parts[0], aliases)
         return next((each for each in parts[1:] if isinstance(each, TensorSpec)), spec), plain
     if (
         origin in (typing.Union, types.UnionType)
         and len(others := [each for each in parts if each is not type(None)]) == 1
     ):
-        return read_annotation(others[0])
+        return read_annotation(others[0], aliases)
     if origin in (list, Sequence) and parts:
-        spec, plain = read_annotation(parts[0])
+        spec, plain = read_annotation(parts[0], aliases)
         if spec and plain:
             return TensorSpec(spec.dtype, (None, *(spec.shape or ()))), plain
     if origin is np.ndarray and len(parts) == 2:

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import pickle
+import sys
 from typing import Annotated
 
 import numpy as np
@@ -43,6 +44,14 @@ def test_annotations_give_types_and_are_enforced(serve):
         "count": ("INT64", []),
         "flag": ("BOOL", []),
     }
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="it needs the type statement")
+def test_an_alias_means_what_it_stands_for(serve):
+    names = {"NDArray": NDArray, "np": np}
+    aliases = "type Rows[T] = NDArray[T]; type Words = list[str]; type Nest = list[Nest]; type Lost = Absent"
+    exec(f"{aliases}\ndef take(a: Rows[np.int8], b: Words | None, c: Nest, d: Lost): pass", names)
+    assert [datatype for datatype, _ in inputs_of(serve(names["take"]), "take").values()] == ["INT8", "BYTES", "", ""]
 
 
 def test_without_annotations_scalars_are_python_values_and_any_name_goes_to_keywords(serve):
