@@ -3,6 +3,7 @@
 import itertools
 import logging
 import shutil
+import sys
 
 import pytest
 
@@ -26,6 +27,7 @@ def test_swaps_refusals_and_rollbacks(tmp_path, caplog):
         assert answer(model) == first
 
     caplog.set_level(logging.ERROR, "dagserve")
+    _names = [sys.intern(str(number)) for number in range(1001, 6000)]  # Python 3.12 keeps a path's parts for good.
     numbers = itertools.count(1001, 10)
     with ds.Model(scripted(tmp_path, 1), backend=Scripted) as model:
         assert_no_leak(work)
