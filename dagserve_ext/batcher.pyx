@@ -352,7 +352,11 @@ cdef class Batcher(Gate):
         cdef Invocation call
         cdef TicketSlice piece
         cdef Py_ssize_t rows = 0
-        slices = [piece for piece in slices if not piece.ticket.done and not expired(piece.ticket.scope)]
+        offered, slices = slices, []
+        for piece in offered:
+            if not piece.ticket.done and not expired(piece.ticket.scope):
+                piece.ticket.begin(here.time)  # At once, or a `cancel` that came in between would wrongly succeed.
+                slices.append(piece)
         if not slices:
             return None
         batch = Batch.__new__(Batch)
@@ -369,7 +373,6 @@ cdef class Batcher(Gate):
             if piece.ticket.scope.pins and not self.layout.is_engine:
                 batch.scope.pins.update(piece.ticket.scope.pins)
             batch.scope.record = batch.scope.record or piece.ticket.scope.record
-            piece.ticket.begin(here.time)
         if 0 < rows < self.max_rows and self.queue.size:
             self._note_why_apart(piece.rows)
         batch.rows = batch.size = rows

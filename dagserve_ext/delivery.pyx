@@ -5,9 +5,14 @@ import logging
 cimport cython
 from libc.stdint cimport int64_t
 
+from dagserve_ext.calls cimport cancellation
 from dagserve_ext.deadlock cimport block_loop, on_shared_loop
 from dagserve_ext.mailbox cimport Mailbox
 from dagserve_ext.pool cimport Driver, Task
+
+cdef extern from "Python.h":
+    bint PyGC_Disable()
+    bint PyGC_Enable()
 
 cdef int64_t QUICK_CALL = 250_000
 cdef int64_t LONGEST_DELAY = 1_000_000
@@ -66,7 +71,13 @@ cdef class FutureRequest(Request):
         if self.done or self.began or self.cancelled:
             return False
         self.cancelled = True
-        self.withdraw()
+        cdef bint was_collecting = PyGC_Disable()  # A finalizer could let a worker begin the call meanwhile.
+        try:
+            self.abort(cancellation())
+        finally:
+            if was_collecting:
+                PyGC_Enable()
+        self.publish()
         self.future = None
         return True
 
