@@ -7,11 +7,18 @@ import sys
 
 import psutil
 
+
+def own_megabytes():
+    """Without the libraries' pages, which the system may take back at any time, hiding a leak."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / 1e6
+
+
 # How each is read, and how far it may rise from the third quarter of a run to the fourth. A pool starts up to 64
 # threads as it needs them, the clients open up to 32 sockets, and the C allocator keeps some of what is freed.
 GAUGES = {
     "Python blocks": (sys.getallocatedblocks, 5000),
-    "resident MB": (lambda: psutil.Process().memory_info().rss / 1e6, 16),
+    "resident MB": (own_megabytes, 16),
     "threads": (lambda: psutil.Process().num_threads(), 64),
     "file descriptors": (lambda: psutil.Process().num_fds(), 32),
 }

@@ -31,7 +31,7 @@ def leaks():
     @instead(Life, "close")
     def keep_a_thread_and_files(close, life, timeout):
         threading.Thread(target=threading.Event().wait, daemon=True).start()
-        kept.append([os.pipe() for _ in range(4)])
+        kept.append([b"." * 4_000_000, *(os.pipe() for _ in range(4))])  # A round may have no futures to keep.
         close(life, timeout)
 
 
