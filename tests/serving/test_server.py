@@ -188,8 +188,13 @@ for most in 100, 4096:
 
 
 SERVER = """
-import sys, dagserve as ds
+import sys, threading, traceback, dagserve as ds
+from tests.core.support import eventually
+def is_waiting():  # Before that, a signal is still Python's to handle.
+    main = sys._current_frames()[threading.main_thread().ident]
+    return any(frame.f_code.co_name == "_join" for frame, _ in traceback.walk_stack(main))
 def ask(x):
+    eventually(is_waiting)
     print("inside", flush=True)
     return x + int(sys.stdin.readline())
 server = ds.serve(ask, port=0)
