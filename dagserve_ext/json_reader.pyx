@@ -15,6 +15,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcmp, memcpy, strlen
 
 from dagserve_ext.json_numbers cimport Number, read_number
+from dagserve_ext.wire_limits cimport MAX_RANK
 
 cdef extern from "Python.h":
     int PyGC_Disable()
@@ -24,7 +25,6 @@ cnp.import_array()
 
 cdef enum:
     MAX_DEPTH = 200
-    MAX_RANK = 32
 
 cdef uint64_t[28] _POWERS_OF_FIVE = [5 ** <object>power for power in range(28)]
 

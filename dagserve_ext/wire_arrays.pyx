@@ -13,11 +13,9 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from dagserve_ext.narrowing cimport narrow_doubles
+from dagserve_ext.wire_limits cimport MAX_RANK
 
 cnp.import_array()
-
-cdef enum:
-    MAX_RANK = 32
 
 cdef object _FLOAT64 = np.dtype(np.float64), _INT64 = np.dtype(np.int64), _UINT64 = np.dtype(np.uint64)
 

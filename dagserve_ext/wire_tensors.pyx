@@ -10,9 +10,11 @@ from dagserve_ext.wire_arrays import join_strings, split_strings
 
 cimport numpy as cnp
 
+from dagserve_ext.wire_limits cimport MAX_RANK as _MAX_RANK
+
 cnp.import_array()
 
-cdef Py_ssize_t MAX_RANK = 32
+MAX_RANK = _MAX_RANK
 # An empty tensor of shape [2**40, 0] costs its sender nothing, but a step a lot. Each row may become an object.
 cdef object MOST_ROWS_OF_NOTHING = 2**18, MOST_CELLS_OF_NOTHING = 2**24
 cdef dict _DTYPES = {
@@ -52,7 +54,7 @@ def is_plain_tensor(value):
 cpdef object count_elements(name, shape):
     """Check a declared shape. Nothing is allocated until the caller has compared this count with what came."""
     cdef object count = 1
-    if len(shape) > MAX_RANK:
+    if len(shape) > _MAX_RANK:
         raise Fault(f"{name!r} has {len(shape)} axes, and the most is {MAX_RANK}")
     for size in shape:
         if type(size) is not int or size >> 63:

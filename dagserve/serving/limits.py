@@ -5,8 +5,6 @@ import attrs
 from dagserve.runtime.checks import positive_int
 from dagserve.serving.faults import Fault, Status
 
-MAX_RANK = 32
-
 
 @attrs.frozen(kw_only=True)
 class Limits:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dagserve.serving.faults import Fault
+from dagserve.serving.http.messages import JSON
 from dagserve.serving.json_body import parse_object
 from dagserve.serving.limits import Limits
 from dagserve.serving.tensors import Buffer
@@ -24,5 +25,5 @@ def join_body(content: dict[str, Any], blobs: list[Buffer]) -> tuple[list[Buffer
     """The parts of a body, and its headers."""
     text = dump(content)
     if not blobs:
-        return [text], [(b"content-type", b"application/json")]
+        return [text], [JSON]
     return [text, *blobs], [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text))]

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from dagserve.serving.faults import Fault
-from dagserve.serving.limits import MAX_RANK
 from dagserve.serving.oip.messages import TYPED_FIELDS
 from dagserve.serving.rpc.schema import Message
 from dagserve.serving.tensors import STRINGS, Buffer, Tensor
-from dagserve_ext.wire_tensors import count_elements, datatype_of, dtype_of, from_bytes, to_bytes
+from dagserve_ext.wire_tensors import MAX_RANK, count_elements, datatype_of, dtype_of, from_bytes, to_bytes
 
 
 def read_tensors(entries: Sequence[Message], raws: Sequence[Buffer]) -> dict[str, Tensor]:
