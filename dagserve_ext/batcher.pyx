@@ -9,7 +9,7 @@ from dagserve_ext.errors import BatchError, Error
 cimport cython
 from libc.stdint cimport int64_t
 
-from dagserve_ext.calls cimport Call, Scope, expired, runs_serially, time_on
+from dagserve_ext.calls cimport Call, Scope, may_begin, runs_serially, time_on
 from dagserve_ext.clock cimport Timer
 from dagserve_ext.deadlock cimport start_waiting, stop_waiting
 from dagserve_ext.gate cimport Gate, Ticket
@@ -354,7 +354,7 @@ cdef class Batcher(Gate):
         cdef Py_ssize_t rows = 0
         offered, slices = slices, []
         for piece in offered:
-            if not piece.ticket.done and not expired(piece.ticket.scope):
+            if may_begin(piece.ticket):
                 piece.ticket.begin(here.time)  # At once, or a `cancel` that came in between would wrongly succeed.
                 slices.append(piece)
         if not slices:

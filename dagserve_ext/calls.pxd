@@ -123,6 +123,17 @@ cdef inline bint expired(Scope scope) noexcept:
     return scope.deadline != NEVER and now() >= scope.deadline
 
 
+cdef inline bint may_begin(Call call) noexcept:
+    """False also while an abort is on its way down to `call`, or a timer is about to start one. Ask just before `begin`."""
+    if call.done or expired(call.scope):
+        return False
+    while call is not None and not call.began:
+        if call.reason is not None:
+            return False
+        call = call.parent
+    return True
+
+
 cdef inline void pace(Runner runner, int64_t elapsed) noexcept:
     runner.last_run = elapsed
     # An op is slow if waking another thread would have paid off.

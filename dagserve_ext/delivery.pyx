@@ -10,10 +10,6 @@ from dagserve_ext.deadlock cimport block_loop, on_shared_loop
 from dagserve_ext.mailbox cimport Mailbox
 from dagserve_ext.pool cimport Driver, Task
 
-cdef extern from "Python.h":
-    bint PyGC_Disable()
-    bint PyGC_Enable()
-
 cdef int64_t QUICK_CALL = 250_000
 cdef int64_t LONGEST_DELAY = 1_000_000
 
@@ -70,14 +66,8 @@ cdef class FutureRequest(Request):
         """Drop the call if none of it has run. True only the first time."""
         if self.done or self.began or self.cancelled:
             return False
-        self.cancelled = True
-        cdef bint was_collecting = PyGC_Disable()  # A finalizer could let a worker begin the call meanwhile.
-        try:
-            self.abort(cancellation())
-        finally:
-            if was_collecting:
-                PyGC_Enable()
-        self.publish()
+        self.cancelled, self.reason = True, cancellation()  # From here on none of it begins, whoever gets the GIL.
+        self.withdraw()
         self.future = None
         return True
 

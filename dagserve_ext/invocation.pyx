@@ -5,7 +5,7 @@ from contextvars import ContextVar
 cimport cython
 from cpython.contextvars cimport get_value_no_default
 
-from dagserve_ext.calls cimport expired, pace, runs_serially
+from dagserve_ext.calls cimport may_begin, pace, runs_serially
 from dagserve_ext.deadlock cimport shared_loop, start_waiting, stop_waiting
 from dagserve_ext.pool cimport Task
 from dagserve_ext.threads cimport NEVER, now
@@ -100,7 +100,7 @@ cdef class Invocation(Call):
                 self.pool = self.scope.pool if self.pool is lender.pool else lender.pool
                 return self.ready(here)
         self.args = self.kwargs = None
-        if self.done or expired(self.scope):  # In the second case the timer is about to abort it.
+        if not may_begin(self):
             self.function = None
             return lender.take_back(self.replica, here)
         if lender.launcher is not None and here is not None and here.serial:
@@ -160,7 +160,7 @@ cdef class Invocation(Call):
 
     def proceed(self):
         """Call just before the function. If this is false, the function must not run."""
-        if self.done or expired(self.scope):
+        if not may_begin(self):
             return False
         self.begin(now())
         self.uncount_queued()

@@ -12,7 +12,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from dagserve_ext.calls cimport Call, Runner, add_note, expired, pace, time_on
+from dagserve_ext.calls cimport Call, Runner, add_note, expired, may_begin, pace, time_on
 from dagserve_ext.counters cimport record
 from dagserve_ext.nests cimport read_only
 from dagserve_ext.pool cimport Driver
@@ -225,7 +225,7 @@ cdef class NodeTask(Call):
         if self.done or call.done:
             return 0
         values = call.values
-        while not expired(self.scope):  # If it is, the timer is about to abort the request.
+        while may_begin(self):
             if node.runner.function is None:
                 self.runner, self.slot = node.runner, node.index
                 self.start_child(call, node, values, here)

@@ -1,4 +1,4 @@
-"""On Python 3.11 any allocation may start a collection, whose finalizers let another thread in to cancel a call."""
+"""Finalizers let other threads into the middle of the bookkeeping. On Python 3.11 any allocation may start some."""
 
 import gc
 import threading
@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import dagserve as ds
-from tests.core.support import Hold
+from tests.core.support import PATIENCE, Hold
 
 
 def cancel_at_collection(number, **settings):
@@ -42,3 +42,31 @@ def test_a_call_either_is_cancelled_or_runs(settings):
     for number in range(40):
         was_cancelled, has_run = cancel_at_collection(number, **settings)
         assert was_cancelled != has_run, number
+
+
+@pytest.mark.parametrize("settings", [{"batch": 4}, {"replicas": 1}], ids=str)
+@pytest.mark.parametrize("side", [0, 1])
+def test_no_branch_starts_while_another_is_being_cancelled(settings, side):
+    holds, marked = (Hold(), Hold()), threading.Event()
+    steps = [ds.op(hold, name=name, **settings) for hold, name in zip(holds, "ab", strict=True)]
+    mark = ds.each(ds.op(threading.Event.set))
+
+    class FreesTheOtherBranch:
+        def __del__(self):
+            holds[1 - side].release()
+            steps[1 - side](["later"])
+
+    with (
+        steps[0],
+        steps[1],
+        ds.pipeline(lambda x, y, events: (steps[0](x), steps[1](y), mark(events)), workers=1) as both,
+    ):
+        for hold, step in zip(holds, steps, strict=True):
+            hold.occupy(step, ["busy"])
+        queued = both.submit(*([FreesTheOtherBranch() if each == side else "cancelled"] for each in (0, 1)), [])
+        behind = both.submit(["behind"], ["behind"], [marked])
+        assert marked.wait(PATIENCE)  # So the one worker has queued both branches of the call before.
+        behind.abandon()
+        assert queued.cancel()
+        holds[side].release()
+    assert holds[1 - side].seen == [["busy"], ["later"]]
