@@ -10,7 +10,7 @@ class Session:
     def data_type(self, tensor: tuple[str, int]) -> int: ...
     def shape(self, tensor: tuple[str, int]) -> tuple[int | None, ...] | None: ...
 
-class Call:
+class SessionCall:
     def __init__(
         self,
         session: Session,

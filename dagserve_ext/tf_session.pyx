@@ -207,7 +207,7 @@ cdef cnp.ndarray to_array(void** tensor, cnp.dtype dtype):
 
 
 @cython.final
-cdef class Call:
+cdef class SessionCall:
     """One way to run a session: arrays for `feeds` in, a list of arrays for `fetches` out, and `targets` run too.
 
     Feeds and fetches are (tensor, dtype) pairs. `inline` is the RunOptions that keep a run on the calling thread.

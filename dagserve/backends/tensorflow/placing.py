@@ -33,4 +33,4 @@ def _run_nothing_on(name: str) -> None:
     config.allow_soft_placement = False
     graph_def.node.add(name="probe", op="NoOp", device=name)
     with contextlib.closing(tf_session.Session(graph_def.SerializeToString(), config.SerializeToString())) as session:
-        tf_session.Call(session, [], [], ["probe"], b"", 0, cores())()
+        tf_session.SessionCall(session, [], [], ["probe"], b"", 0, cores())()

@@ -106,7 +106,7 @@ class TensorFlowPredictor(Predictor):
         return self._call(*inputs)
 
     @property
-    def _compiled_predict(self) -> tf_session.Call:
+    def _compiled_predict(self) -> tf_session.SessionCall:
         """Spares each call a Python frame."""
         return self._call
 
@@ -149,10 +149,10 @@ class TensorFlowPredictor(Predictor):
 
     def _new_call(
         self, feeds: Sequence[Tensor] = (), fetches: Sequence[Tensor] = (), targets: Sequence[str] = ()
-    ) -> tf_session.Call:
+    ) -> tf_session.SessionCall:
         fed, fetched = ([(t, numpy_dtype(self._session.data_type(t), t.node)) for t in ts] for ts in (feeds, fetches))
         inline = protos.new("RunOptions", inter_op_thread_pool=-1).SerializeToString()
-        return tf_session.Call(self._session, fed, fetched, targets, inline, self._threads, cores())
+        return tf_session.SessionCall(self._session, fed, fetched, targets, inline, self._threads, cores())
 
 
 def _screen_signatures(
