@@ -3,53 +3,28 @@
 import functools
 import json
 import random
-import re
 import select
-import socket
 import time
 
 import numpy as np
 import orjson
 
-from dagserve.serving.oip.body import join_body
-from dagserve_ext.oip_entries import write_tensor
+from tests.benchmarks.clients import (
+    binary_request,
+    connect,
+    echo,
+    first_reply,
+    for_echo,
+    grpc_calls,
+    grpc_request,
+    post,
+    round_trip,
+    running,
+)
 from tests.benchmarks.harness import costs, per_call
 from tests.benchmarks.served_steps import REQUESTS, SMALL, steps
-from tests.benchmarks.servers import HOST
-from tests.benchmarks.serving import grpc_calls, grpc_request, running
 
 ARRIVALS = 2000  # A second.
-
-
-def post(path, parts, headers=()):
-    body = b"".join(parts)
-    lines = [b"POST %s HTTP/1.1" % path.encode(), b"content-length: %d" % len(body), *map(b": ".join, headers)]
-    return b"\r\n".join([*lines, b"", body])
-
-
-def binary_request(name, inputs):
-    blobs = []
-    entries = [write_tensor(key, tensor, blobs) for key, tensor in inputs.items()]
-    content = {"inputs": entries, "parameters": {"binary_data_output": True}}
-    return post(f"/v2/models/{name}/infer", *join_body(content, blobs))
-
-
-def reply_size(connection, request):
-    connection.sendall(request)
-    head = re.match(rb"(?s)HTTP/1.1 200.*?\ncontent-length: (\d+).*?\r\n\r\n", connection.recv(512, socket.MSG_PEEK))
-    return len(connection.recv(head.end() + int(head[1]), socket.MSG_WAITALL))
-
-
-def round_trip(connection, request, size):
-    def there_and_back():
-        connection.sendall(request)
-        connection.recv(size, socket.MSG_WAITALL)
-
-    return there_and_back
-
-
-def echo(bare, request):
-    return round_trip(bare, len(request).to_bytes(8) + request, len(request))
 
 
 def features(ours, bare, calls):
@@ -59,7 +34,7 @@ def features(ours, bare, calls):
         args, kwargs = ((inputs["x"],), {}) if "x" in inputs else ((), inputs)
         in_process, over_rest, over_socket, over_grpc, over_grpcio = per_call(
             functools.partial(local[name], *args, **kwargs),
-            round_trip(ours, rest, reply_size(ours, rest)),
+            round_trip(ours, rest, len(first_reply(ours, rest))),
             echo(bare, rest),
             *(functools.partial(call, rpc) for call in calls),
             rounds=5,
@@ -73,7 +48,7 @@ def image_as_json(ours):
     body = json.dumps({"instances": image.tolist()}).encode()
     request = post("/v1/models/echo:predict", [body])
     seconds, least = per_call(
-        round_trip(ours, request, reply_size(ours, request)), lambda: orjson.dumps(orjson.loads(body)), rounds=5
+        round_trip(ours, request, len(first_reply(ours, request))), lambda: orjson.dumps(orjson.loads(body)), rounds=5
     )
     return costs("An image of 224 by 224 as nested JSON", seconds, "orjson alone", least)
 
@@ -93,12 +68,6 @@ def p99(connection, request, size):
     return np.percentile(latencies, 99)
 
 
-def connect(server):
-    connection = socket.create_connection((HOST, server.port))
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection
-
-
 def run():
     with (
         running("dagserve") as server,
@@ -110,6 +79,6 @@ def run():
         yield from features(ours, bare, calls)
         yield image_as_json(ours)
         request = binary_request("echo", {"x": SMALL})
-        seconds = p99(ours, request, reply_size(ours, request))
-        least = p99(bare, len(request).to_bytes(8) + request, len(request))
+        seconds = p99(ours, request, len(first_reply(ours, request)))
+        least = p99(bare, for_echo(request), len(request))
         yield costs(f"Open loop at {ARRIVALS:,} a second, REST: p99", seconds, "a socket", least)

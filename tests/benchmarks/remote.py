@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +11,9 @@ import tritonclient.grpc
 import tritonclient.http
 
 import dagserve as ds
+from tests.benchmarks.clients import connect, echo, running
 from tests.benchmarks.harness import costs, faster, interleave, per_call, rate
 from tests.benchmarks.servers import HOST
-from tests.benchmarks.serving import running
 
 CALLERS = 64
 SECONDS = 0.3
@@ -84,14 +83,8 @@ def small_calls(name, url, package):
 def large_round_trips(urls, floor):
     """The socket receives into memory that is already there, and a `Remote` gives a new array each time."""
     x = np.arange(10_000_000, dtype=np.float32)
-    echoed = np.ones_like(x)
-    with socket.create_connection((HOST, floor.port)) as bare:
-
-        def through_socket():
-            bare.sendall(x.nbytes.to_bytes(8))
-            bare.sendall(x)
-            bare.recv_into(echoed, x.nbytes, socket.MSG_WAITALL)
-
+    with connect(floor) as bare:
+        through_socket = echo(bare, x.tobytes())
         for name, url in urls.items():
             with ds.Remote(url, "echo") as remote:
                 np.testing.assert_array_equal(remote(x), x)

@@ -12,6 +12,14 @@ import orjson
 HOST = "127.0.0.1"
 
 
+def quick_socket():
+    """Where the system's congestion control is BBR, its pacing would nearly double a large message's time."""
+    made = socket.socket()
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    return made
+
+
 def _steps(model):
     import dagserve as ds
     from tests.benchmarks.served_steps import steps
@@ -82,11 +90,12 @@ def floors(model, port, grpc_port):
     rpc = grpc.server(ThreadPoolExecutor(8), [Echo()], options=[("grpc.max_receive_message_length", -1)])
     rpc.add_insecure_port(f"{HOST}:{grpc_port}")
     rpc.start()
-    with socket.create_server((HOST, port)) as listener:
+    with quick_socket() as listener:
+        listener.bind((HOST, port))
+        listener.listen()
         buffer = memoryview(bytearray(2**29))
         while True:
             with listener.accept()[0] as client:
-                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 while size := int.from_bytes(client.recv(8, socket.MSG_WAITALL)):
                     client.recv_into(buffer[:size], size, socket.MSG_WAITALL)
                     client.sendall(buffer[:size])
