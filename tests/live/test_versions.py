@@ -5,6 +5,7 @@ from multiprocessing import get_context
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 import dagserve as ds
 from dagserve.models.live.warmup import WARMUP_FILE, read_requests
@@ -132,6 +133,20 @@ def test_warmup_tensors_are_read_as_tensorflow_reads_them(tmp_path, dtype, count
     tensor = tf.make_tensor_proto(values, shape=[2, 2])
     (request,) = read_requests(write_warmup(tmp_path, predict_log(tensor)), "serving_default")
     np.testing.assert_array_equal(request["x"], tf.make_ndarray(tensor), strict=True)
+
+
+def test_warmup_strings_may_be_in_tensor_content_and_large_integers_are_exact(tmp_path):
+    strings = TensorProto(dtype="DT_STRING", tensor_shape={"dim": [{"size": 2}]}, tensor_content=b"\1\2abc")
+    large = TensorProto(dtype="DT_UINT64", tensor_shape={"dim": [{"size": 2}]}, uint64_val=[1, 2**63 + 1])
+    requests = read_requests(write_warmup(tmp_path, predict_log(strings), predict_log(large)), "serving_default")
+    assert [each["x"].tolist() for each in requests] == [[b"a", b"bc"], [1, 2**63 + 1]]
+
+
+@pytest.mark.parametrize("shape", [[2**30], [-1, -1]])
+def test_a_warmup_tensor_of_an_impossible_shape_is_refused(tmp_path, shape):
+    tensor = TensorProto(dtype="DT_DOUBLE", tensor_shape={"dim": [{"size": size} for size in shape]}, double_val=[1])
+    with pytest.raises(ds.ModelError, match=r"damaged.*'x'"):
+        read_requests(write_warmup(tmp_path, predict_log(tensor)), "serving_default")
 
 
 def test_classify_and_regress_requests_become_serialised_examples(tmp_path):

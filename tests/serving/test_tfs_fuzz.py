@@ -10,12 +10,12 @@ import pytest
 from google.protobuf.message import DecodeError
 
 import dagserve as ds
+from dagserve.backends.tensorflow.dtypes import BY_DTYPE_NAME, BY_NUMBER
 from dagserve.serving.faults import fault_of
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.messages import Request
 from dagserve.serving.limits import Limits
 from dagserve.serving.rpc.methods import Work
-from dagserve.serving.tfs.data_types import BY_DTYPE_NAME, BY_NUMBER
 from dagserve.serving.tfs.messages import api
 from dagserve.serving.tfs.rest import route
 from dagserve.serving.tfs.rpc import METHODS

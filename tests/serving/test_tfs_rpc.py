@@ -155,6 +155,7 @@ def test_tensors_are_read_as_tensorflow_reads_them(connect):
         tensor("DT_INT32", [1], tensor_content=b"\1\0\0\0", int_val=[2]),
         TensorProto.FromString(tf.io.serialize_tensor(strings).numpy()),
         tensor("DT_STRING", [3], tensor_content=b"\0\xac\2\2" + b"".join(strings)),
+        tensor("DT_STRING", [3], tensor_content=b"\x81\x82\1\1\x80\1" + bytes(range(130)) * 129),
     ]:
         expected = tf.io.parse_tensor(proto.SerializeToString(), tf.as_dtype(proto.dtype)).numpy()
         assert tf.make_ndarray(client.echo(proto)).tolist() == expected.tolist()

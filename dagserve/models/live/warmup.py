@@ -1,6 +1,5 @@
 """Reads TensorFlow Serving's warm-up file: a TFRecord of PredictionLog messages."""
 
-import math
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,13 +10,12 @@ from numpy.typing import NDArray
 
 from dagserve.backends.choices import DEFAULT_SIGNATURE
 from dagserve.backends.wire import Message, read_fields
-from dagserve.errors import ModelError
+from dagserve.errors import Error, ModelError
 
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 _MAX_RECORDS = 1000  # As in TensorFlow Serving.
-_MAX_VALUES = 2**30  # A short record can declare any shape, to be filled with its last value.
+_MAX_TENSOR_BYTES = 2**31  # No protobuf message could spell out more.
 _CLASSIFY, _REGRESS, _PREDICT = 2, 3, 6  # Fields of PredictionLog. Other numbers below are fields of its parts.
-_VALUE_FIELDS = ("float_val", "double_val", "int_val", "int64_val", "uint32_val", "uint64_val", "bool_val")
 
 
 def read_requests(path: Path, signature: str) -> list[dict[str, NDArray[Any]]]:
@@ -31,7 +29,7 @@ def read_requests(path: Path, signature: str) -> list[dict[str, NDArray[Any]]]:
                     for request in _spans(data, log, 1):
                         if (Message(data, request).child(1).text(3) or DEFAULT_SIGNATURE) == signature:
                             requests.append((_tensors if kind == _PREDICT else _examples)(data, request))
-    except (ValueError, IndexError, struct.error, ModelError) as error:
+    except (ValueError, IndexError, struct.error, Error) as error:
         raise ModelError(f"{WARMUP_FILE} is damaged or truncated: {error}") from error
     return requests
 
@@ -74,21 +72,11 @@ def _examples(data: bytes, request: range) -> dict[str, NDArray[Any]]:
 
 
 def _array(name: str, serialised: bytes) -> NDArray[Any]:
-    from dagserve.backends.tensorflow import dtypes, protos
+    from dagserve.backends.tensorflow import protos, tensor_protos
 
-    tensor = protos.parse("TensorProto", serialised)
-    dtype, shape = dtypes.numpy_dtype(tensor.dtype, name), [axis.size for axis in tensor.tensor_shape.dim]
-    count = math.prod(shape)
-    if not 0 <= count <= _MAX_VALUES:
-        raise ValueError(f"{name!r} has the shape {shape}")
-    if tensor.tensor_content:
-        return np.frombuffer(tensor.tensor_content, dtype).reshape(shape)
-    if tensor.half_val:
-        values = np.array(tensor.half_val, np.uint16).view(dtype)
-    elif dtype.kind == "c":
-        values = np.array(tensor.scomplex_val or tensor.dcomplex_val or [0, 0], np.float64).view(np.complex128)
-    elif dtype.kind == "O":
-        values = np.array([*tensor.string_val] or [b""], object)
-    else:
-        values = np.array(next(filter(None, (getattr(tensor, field) for field in _VALUE_FIELDS)), [0]))
-    return values.astype(dtype)[np.minimum(np.arange(count), len(values) - 1)].reshape(shape)
+    return tensor_protos.read_tensor(name, protos.parse("TensorProto", serialised), _check_size)
+
+
+def _check_size(what: str, size: int) -> None:
+    if size > _MAX_TENSOR_BYTES:
+        raise ValueError(f"{what} would take over {_MAX_TENSOR_BYTES} bytes")

@@ -3,8 +3,8 @@
 A message that is only passed on is declared as `bytes`, which is the same on the wire.
 """
 
+from dagserve.backends.tensorflow.dtypes import BY_NUMBER, UNKNOWN
 from dagserve.serving.rpc.schema import Schema
-from dagserve.serving.tfs.data_types import BY_NUMBER, UNKNOWN
 
 # The numbers of fields that are handled without protobuf: Predict's tensors, and the entries of any map.
 INPUTS, OUTPUTS = 2, 1
@@ -22,7 +22,6 @@ core = Schema(
         "TensorInfo": "1 name string, 2 dtype DataType, 3 tensor_shape TensorShapeProto",
         "SignatureDef": """1 inputs {string: TensorInfo}, 2 outputs {string: TensorInfo}, 3 method_name string,
             4 defaults {string: TensorProto}""",
-        "Int64List": "1 value [int64]",
     },
     {"DataType": {UNKNOWN: 0} | {each.name: each.number for each in BY_NUMBER.values()}},
 )

@@ -6,11 +6,11 @@ from typing import Any
 import attrs
 
 from dagserve.backends.predictor import TensorSpec
+from dagserve.backends.tensorflow.dtypes import BY_DTYPE_NAME, UNKNOWN
 from dagserve.serving.endpoint import Endpoint
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.served import Served
-from dagserve.serving.tfs.data_types import BY_DTYPE_NAME, UNKNOWN
 
 
 @attrs.frozen

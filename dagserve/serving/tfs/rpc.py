@@ -6,19 +6,19 @@ from typing import NoReturn
 
 from google.protobuf import json_format  # type: ignore[import-untyped]
 
+from dagserve.backends.tensorflow.tensor_protos import read_tensor
 from dagserve.serving.endpoint import Answer, Endpoint, Inference
 from dagserve.serving.faults import Fault, Status
 from dagserve.serving.gateway import Gateway
-from dagserve.serving.rpc.framing import as_field
 from dagserve.serving.rpc.methods import Method, Work
 from dagserve.serving.rpc.schema import Message
 from dagserve.serving.tensors import Tensor
 from dagserve.serving.tfs.examples import CLASSIFY, REGRESS, classes_of, inference_of, merge, regressions_of
 from dagserve.serving.tfs.expansion import Expansion
-from dagserve.serving.tfs.messages import MAP_KEY, MAP_VALUE, OUTPUTS, api
+from dagserve.serving.tfs.messages import api
 from dagserve.serving.tfs.model_spec import ModelSpec
 from dagserve.serving.tfs.parsing import parse
-from dagserve.serving.tfs.tensor_protos import read_tensor, write_tensor
+from dagserve.serving.tfs.predict_response import write_response
 
 _SIGNATURES = "signature_def"
 
@@ -26,14 +26,10 @@ _SIGNATURES = "signature_def"
 def _predict(gateway: Gateway, request: Message, expansion: Expansion) -> Work:
     spec = _spec_of(gateway, request.model_spec)
     endpoint = spec.endpoint(request.model_spec.signature_name, Status.FAILED_PRECONDITION)
-    inputs = {name: read_tensor(name, proto, expansion) for name, proto in request.inputs.items()}
+    inputs = {name: read_tensor(name, proto, expansion.reserve) for name, proto in request.inputs.items()}
 
     def encode(answer: Answer) -> bytes:
-        parts = [api.PredictResponse(model_spec=_answered_by(spec, endpoint, answer)).SerializeToString()]
-        for name, tensor in answer.outputs.items():
-            entry = as_field(MAP_KEY, name.encode()) + as_field(MAP_VALUE, *write_tensor(name, tensor))
-            parts += as_field(OUTPUTS, *entry)
-        return b"".join(parts)  # The only copy of a tensor of floats.
+        return write_response(_answered_by(spec, endpoint, answer), answer.outputs)
 
     return Work([Inference(endpoint, inputs, list(request.output_filter), checks_shapes=False)], encode)
 
