@@ -1,12 +1,10 @@
 """The gRPC port: who may call, how much, for how long, and how it stops."""
 
 import contextlib
-import gc
 import socket
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +19,7 @@ import dagserve as ds
 from dagserve.serving.rpc import call, threads, traffic
 from dagserve.serving.rpc.health import messages as health
 from dagserve.serving.rpc.turns import Turns
+from tests.core.support import eventually
 from tests.serving.rpc_support import INFER, SERVICE, address, channel_to, inputs_of, output_of, refused, request_of
 from tests.serving.support import infer
 
@@ -58,13 +57,6 @@ def held(serve):
             return held
 
         yield start
-
-
-def until(condition):
-    give_up = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.002)
 
 
 def calls_on(server):
@@ -177,7 +169,7 @@ def test_a_message_over_the_limits(serve):
         with refused("INVALID_ARGUMENT", "before a whole message"):
             channel.stream_unary(INFER)(iter([]))
         assert len(output_of(send(request_of("echo", x=np.zeros(50_000, np.uint8))))) == 50_000
-    until(lambda: is_idle(server))
+    eventually(lambda: is_idle(server))
 
 
 @pytest.mark.parametrize(
@@ -191,21 +183,21 @@ def test_a_message_over_the_limits(serve):
 def test_overload_is_refused_while_admitted_calls_and_health_go_on(held, options, cause):
     held, request = held(**options), request_of("m", x=np.ones(1000))
     admitted = [held.send.future(request) for _ in range(2)]
-    until(lambda: waiting_on(held.server) == 2)
+    eventually(lambda: waiting_on(held.server) == 2)
     for _ in range(20):
         with refused("RESOURCE_EXHAUSTED", cause):
             held.send(request)
     assert status_of(held.channel) == "SERVING"
     held.go.set()
     assert [output_of(each.result()).sum() for each in admitted] == [1000, 1000]
-    until(lambda: is_idle(held.server))
+    eventually(lambda: is_idle(held.server))
     assert held.server._gateway.replies == {("grpc", "OK"): 3, ("grpc", "RESOURCE_EXHAUSTED"): 20}
 
 
 def test_a_flood_gets_answers_or_refusals_and_nothing_else(held):
     held = held({"max_connections": 8})
     futures = [held.send.future(request_of("m", x=1)) for _ in range(500)]
-    until(lambda: sum(not each.done() for each in futures) == 8)
+    eventually(lambda: sum(not each.done() for each in futures) == 8)
     held.go.set()
     assert Counter(each.code().name for each in futures) == {"OK": 8, "RESOURCE_EXHAUSTED": 492}
 
@@ -216,7 +208,7 @@ def test_only_so_many_messages_may_arrive_slowly(serve):
         slow = []
         for count in range(1, 5):
             slow.append(channel.stream_unary(INFER).future(after(go, request_of("echo", x=count))))
-            until(lambda: len(calls_on(server)) + sum(each.done() for each in slow) >= len(slow))
+            eventually(lambda: len(calls_on(server)) + sum(each.done() for each in slow) >= len(slow))
         assert output_of(channel.unary_unary(INFER)(request_of("echo", x=9))) == 9
         for future in slow[2:]:
             with refused("RESOURCE_EXHAUSTED", "over a second to arrive"):
@@ -231,7 +223,7 @@ def test_a_message_that_gets_no_turn_is_refused(serve, monkeypatch):
     server, go = serve(echo, grpc_port=0, max_request_bytes=1000, max_buffered_bytes=1000), threading.Event()
     with channel_to(server) as channel:
         slow = [channel.stream_unary(INFER).future(after(go, request_of("echo", x=1))) for _ in range(4)]
-        until(lambda: sum(each.is_receiving for each in calls_on(server)) == 4)
+        eventually(lambda: sum(each.is_receiving for each in calls_on(server)) == 4)
         with refused("RESOURCE_EXHAUSTED", "too many other messages"):
             channel.unary_unary(INFER)(request_of("echo", x=1))
         assert status_of(channel) == "SERVING"
@@ -244,7 +236,7 @@ def test_turns_go_in_order():
     assert turns.take("first", 0) and not turns.take("hasty", 0)
     with ThreadPoolExecutor() as pool:
         second = pool.submit(turns.take, "second", 30)
-        until(lambda: turns._waiting)
+        eventually(lambda: turns._waiting)
         turns.give_back("hasty")
         assert turns._waiting
         turns.give_back("first")
@@ -258,7 +250,7 @@ def test_a_stalled_message_is_given_up_in_either_direction(serve):
         with refused("DEADLINE_EXCEEDED", "idle_timeout"):
             channel.stream_unary(INFER)(after(never))
         never.set()
-        until(lambda: server._gateway.replies["grpc", "OK"] and is_idle(server))
+        eventually(lambda: server._gateway.replies["grpc", "OK"] and is_idle(server))
         with refused("DEADLINE_EXCEEDED"):
             next(unread)
 
@@ -271,7 +263,7 @@ def test_deadlines_reach_the_scheduler(held):
         held.send(request_of("m", x=1), timeout=0.05)
     with refused("DEADLINE_EXCEEDED"):
         held.send(request_of("m", {"timeout": 1000}, x=2), timeout=60)
-    until(lambda: len(calls_on(held.server)) == 1)
+    eventually(lambda: len(calls_on(held.server)) == 1)
     held.go.set()
     assert (output_of(first.result()), output_of(held.send(request_of("m", x=3))), held.seen) == (0, 3, [0, 3])
 
@@ -280,7 +272,7 @@ def test_priorities_reach_the_scheduler(held):
     held, futures = held(), []
     for count, priority in enumerate([9, 0, 2, 1], 1):
         futures.append(held.send.future(request_of("m", {"priority": priority}, x=priority)))
-        until(lambda count=count: waiting_on(held.server) == count and held.began.is_set())
+        eventually(lambda count=count: waiting_on(held.server) == count and held.began.is_set())
     held.go.set()
     assert ([output_of(each.result()) for each in futures], held.seen) == ([9, 0, 2, 1], [9, 1, 2, 0])
 
@@ -297,9 +289,9 @@ def test_a_client_that_goes_takes_its_work_along(held, how, caplog):
             if how == "stream"
             else other.unary_unary(INFER).future(request)
         )
-        until(lambda: waiting_on(held.server) == 2)
+        eventually(lambda: waiting_on(held.server) == 2)
         other.close() if how == "disconnect" else sent.cancel()
-        until(lambda: held.server._gateway.replies["grpc", "CANCELLED"] == 1)
+        eventually(lambda: held.server._gateway.replies["grpc", "CANCELLED"] == 1)
     held.go.set()
     assert (output_of(first.result()), output_of(held.send(request_of("m", x=2))), held.seen) == (0, 2, [0, 2])
     assert not caplog.records
@@ -311,11 +303,11 @@ def test_a_cancelled_calls_tensors_are_freed(serve):
         server = serve({"m": step}, grpc_port=0)
         with channel_to(server) as channel:
             sent = channel.unary_unary(INFER).future(request_of("m", x=[1, 2]))
-            until(lambda: tensors)
+            eventually(lambda: tensors)
             sent.cancel()
-            until(lambda: server._gateway.replies["grpc", "CANCELLED"])
+            eventually(lambda: server._gateway.replies["grpc", "CANCELLED"])
         go.set()
-        until(lambda: gc.collect() is not None and tensors[0]() is None)
+        eventually(lambda: tensors[0]() is None, collect=True)
 
 
 def test_closing_finishes_what_was_admitted_and_ends_idle_streams(held):
@@ -323,7 +315,7 @@ def test_closing_finishes_what_was_admitted_and_ends_idle_streams(held):
     admitted = held.send.future(request_of("m", x=np.ones(2**20)))
     streamed = held.channel.stream_stream(STREAM)(iter([request_of("m", x=2)]))
     idle = held.channel.stream_stream(STREAM)(after(never))
-    until(lambda: waiting_on(held.server) == 2 and len(calls_on(held.server)) == 3)
+    eventually(lambda: waiting_on(held.server) == 2 and len(calls_on(held.server)) == 3)
     with ThreadPoolExecutor() as pool:
         closing = pool.submit(held.server.close, 100)
         with refused("UNAVAILABLE", "closing"):
@@ -352,7 +344,7 @@ def test_only_so_many_streams_may_be_open(serve, monkeypatch):
     server, go = serve(echo, grpc_port=0), threading.Event()
     with channel_to(server) as channel:
         first = channel.stream_stream(STREAM)(after(go, request_of("echo", x=1)))
-        until(lambda: calls_on(server))
+        eventually(lambda: calls_on(server))
         with refused("RESOURCE_EXHAUSTED", "streams are open"):
             next(channel.stream_stream(STREAM)(iter([])))
         go.set()
@@ -365,7 +357,7 @@ def test_spare_threads_end_and_come_again(monkeypatch):
     for _ in range(20):
         together = threading.Barrier(5)
         assert {each.result() for each in [pool.submit(together.wait, 30) for _ in range(5)]} == set(range(5))
-    until(lambda: threading.active_count() <= before)
+    eventually(lambda: threading.active_count() <= before)
     assert pool.submit(abs, -1).result(30) == 1
 
 

@@ -99,7 +99,7 @@ def _plain(
 METHODS = {
     f"/{SERVICE}/ModelInfer": Method(bytes, _infer),
     f"/{SERVICE}/ModelStreamInfer": Method(
-        bytes, functools.partial(_infer, is_streamed=True), streams=_failure_in_stream
+        bytes, functools.partial(_infer, is_streamed=True), reply_to_failure=_failure_in_stream
     ),
     **_plain("ServerLive", lambda gateway, request: {"live": True}, is_public=True),
     **_plain("ServerReady", lambda gateway, request: {"ready": gateway.is_ready}, is_public=True),

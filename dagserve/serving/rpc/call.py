@@ -42,7 +42,7 @@ class Call:
         return reply
 
     def stream(self, requests: Iterator[bytes]) -> Iterator[bytes]:
-        assert self.method.streams is not None
+        assert self.method.reply_to_failure is not None
         self.is_receiving = True
         for data in requests:
             self.is_receiving = False
@@ -50,7 +50,7 @@ class Call:
                 reply, status = self._respond([data]), "OK"
             except BaseException as error:
                 fault = self._fault_of(error)
-                reply, status = _serialized(self.method.streams(data, fault)), fault.status.grpc
+                reply, status = _serialized(self.method.reply_to_failure(data, fault)), fault.status.grpc
             self._gateway.replies["grpc", status] += 1
             del data
             yield reply
@@ -62,7 +62,11 @@ class Call:
             abandon()
 
     def cut(self, fault: Fault) -> None:
-        """End the call from another thread. grpcio's public `cancel` could only say CANCELLED."""
+        """End the call from another thread, while its own is blocked in grpcio.
+
+        This is the one use of grpcio's private API. Its public `cancel` can only say CANCELLED, with no cause, which
+        clients do not retry; and `abort` works only on the call's own thread.
+        """
         self._cut_by = fault
         self._context._rpc_event.call.cancel(grpc.StatusCode[fault.status.grpc].value[0], str(fault).encode())
 

@@ -31,5 +31,9 @@ class Method:
     handle: Callable[[Gateway, Any], Reply | Work]
     """It never blocks, and refuses by raising a `Fault`."""
     is_public: bool = False
-    streams: Callable[[bytes, Fault], Reply] | None = None
-    """For a stream of requests, each answered in turn: the reply to one that fails, after which the stream goes on."""
+    reply_to_failure: Callable[[bytes, Fault], Reply] | None = None
+    """Only for a stream of requests, each answered in turn, which goes on after one that fails."""
+
+    @property
+    def is_stream(self) -> bool:
+        return self.reply_to_failure is not None

@@ -51,8 +51,9 @@ class RpcServer:
             maximum_concurrent_rpcs=self._traffic.most_calls + _SPARE_THREADS,
         )
         try:
-            add = self._server.add_secure_port if tls else self._server.add_insecure_port
-            self.port: int = add(address, credentials) if tls else add(address)
+            self.port: int = (
+                self._server.add_secure_port(address, credentials) if tls else self._server.add_insecure_port(address)
+            )
             self._server.start()
         except RuntimeError as cause:
             self._traffic.stop()
@@ -75,7 +76,7 @@ class RpcServer:
     def service(self, details: Any) -> Any:
         """grpcio asks this for each call. Every handler takes a stream, so that it can refuse before it reads."""
         method = METHODS.get(details.method)
-        if method is not None and method.streams:
+        if method is not None and method.is_stream:
             return grpc.stream_stream_rpc_method_handler(functools.partial(self._stream, details))
         return grpc.stream_unary_rpc_method_handler(functools.partial(self._answer, details))
 

@@ -42,7 +42,7 @@ class Traffic:
         with self._lock:
             if len(self._calls) >= self.most_calls and not method.is_public:
                 raise Fault(f"{self.most_calls} gRPC calls are under way already", Status.OVERLOADED)
-            if method.streams and sum(bool(each.method.streams) for each in self._calls) >= MOST_STREAMS:
+            if method.is_stream and sum(each.method.is_stream for each in self._calls) >= MOST_STREAMS:
                 raise Fault(f"{MOST_STREAMS} gRPC streams are open already", Status.OVERLOADED)
             self._calls[call] = None
         if not context.add_callback(functools.partial(self._end, call)):
@@ -53,7 +53,7 @@ class Traffic:
         """Wait for every call to end, and end each stream once it is between requests."""
         idle: set[Call] = set()
         while (calls := self._listed()) and self._gateway.grace_left():
-            was_idle, idle = idle, {call for call in calls if call.method.streams and call.is_receiving}
+            was_idle, idle = idle, {call for call in calls if call.method.is_stream and call.is_receiving}
             for call in idle & was_idle:
                 call.cut(Fault("the server is closing", Status.UNAVAILABLE))
             time.sleep(_DRAIN_POLL)
@@ -78,7 +78,7 @@ class Traffic:
     def _cut_slow_calls(self) -> None:
         room, patience = self._most_slow, self._gateway.limits.idle_timeout
         for call in self._listed():
-            if call.method.streams or not (call.is_receiving or call.is_sending):
+            if call.method.is_stream or not (call.is_receiving or call.is_sending):
                 continue
             call.ticks += 1
             if (call.ticks - 1) * _TICK >= patience:
