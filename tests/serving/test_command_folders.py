@@ -98,6 +98,7 @@ def test_what_a_config_asks_for(config, flags, expected):
         ('backend: "onnxruntime" runtime: "model.py"', "Python backend"),
         ('backend: "tensorflow" parameters { key: "TF_INIT_OPS_FILE" value { string_value: "a" } }', "TF_INIT_OPS"),
         ('backend: "onnxruntime"', "has no model.onnx"),
+        ('backend: "onnxruntime" version_policy { specific {} }', "config.pbtxt names no version"),
         ("max_batch_size: many", "config.pbtxt: 1:17"),
     ],
 )
@@ -138,3 +139,12 @@ def test_one_model_is_told_from_a_folder_of_them():
         assert list(declared(target)[0]) == names.split()
     assert not declared("lone")[0]["lone"].live_options.watch
     assert list(declared("https://user:pw@127.0.0.1/a/digits.tar.gz?sig=1")[0]) == ["digits"]
+
+
+def test_no_model_in_a_folder_is_left_out_in_silence(caplog):
+    for name in ("a.ONNX", "b.hdf5", "c/weights.hdf5", "d.tar.gz", "notes/README"):
+        write(Path("models", name), "damaged")
+    write(Path("models/e/graph.pbtxt"), 'node { name: "x" op: "Placeholder" }')
+    write(Path("models/labels.pbtxt"), 'item { id: 1 name: "cat" }')
+    assert list(declared("models")[0]) == ["a", "b", "c", "e"]
+    assert [record.args[0].name for record in caplog.records] == ["d.tar.gz", "notes"]

@@ -51,9 +51,9 @@ def read_text_message(path: Path, message: Message) -> Message:
         raise ModelError(f"cannot read {path}: {cause}") from None
 
 
-def version_settings(policy: Message) -> dict[str, Any]:
+def version_settings(path: Path, policy: Message) -> dict[str, Any]:
     if numbers := sorted(policy.specific.versions):
         return {"version": numbers[-1], "serve_versions": numbers}
     if policy.HasField("specific"):
-        raise ModelError("a specific version policy names no version")
+        raise ModelError(f"a specific version policy in {path} names no version")
     return {"serve_versions": "all" if policy.HasField("all") else policy.latest.num_versions or 1}

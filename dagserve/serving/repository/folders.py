@@ -1,16 +1,18 @@
 """Tells one model from a folder of models."""
 
+import contextlib
 import re
 from pathlib import Path
 
-from dagserve.backends.formats import SAVED_MODEL_NAMES, decode_text
+from dagserve.backends.formats import SAVED_MODEL_NAMES, decode_text, recognise
 from dagserve.errors import ModelError, logger
+from dagserve.models.live import archives
 from dagserve.models.storage.files import is_hidden
 from dagserve.models.storage.sealing import is_sealed
 from dagserve.serving.repository.found import Found, has_versions, is_python_model, one_model
 
 TRITON_CONFIG = "config.pbtxt"
-_MODEL_SUFFIXES = (".onnx", ".tflite", ".plan", ".engine", ".keras", ".h5", ".pb")
+_MODEL_SUFFIXES = (".onnx", ".tflite", ".plan", ".engine", ".keras", ".h5", ".hdf5", ".pb")
 _OWN_PARTS = (*SAVED_MODEL_NAMES, "model.savedmodel", "model.weights.h5")
 _SERVING_CONFIG = re.compile(r"(?:\s|#[^\n]*+)*+model_config_list\b")
 _HEAD_BYTES = 2**16
@@ -41,7 +43,13 @@ def _is_one_model(folder: Path) -> bool:
 
 
 def _is_model_file(path: Path) -> bool:
-    return path.is_file() and not is_hidden(path.name) and (path.suffix in _MODEL_SUFFIXES or is_sealed(path))
+    """By its suffix where that tells, so that a damaged model stops the start rather than goes missing."""
+    if not path.is_file() or is_hidden(path.name):
+        return False
+    if path.suffix.lower() == ".pbtxt":  # As often a map of labels as a graph.
+        with contextlib.suppress(ModelError):
+            return bool(recognise(path))
+    return path.suffix.lower() in _MODEL_SUFFIXES or is_sealed(path)
 
 
 def _models_in(folder: Path) -> list[Found]:
@@ -55,7 +63,9 @@ def _models_in(folder: Path) -> list[Found]:
         return []
     for each in contents:
         if each.is_dir() and each not in models:
-            logger.warning("%s is not served, as it holds no model", each)
+            logger.warning("%s is not served, as it holds no model's file and no numbered versions", each)
+        elif each.name.endswith(archives.SUFFIXES) and each not in models:
+            logger.warning("%s is not served, as an archive is opened only if it is a target", each)
         elif each.name == "models.config":
             logger.warning("%s is read only if it is the target", each)
     return [_model_at(each) for each in models]

@@ -14,7 +14,7 @@ def read_models_config(path: Path) -> list[Found]:
         if not model.name or not model.base_path:
             raise ModelError(f"each config in {path} needs a name and a base_path")
         source = model.base_path if is_url(model.base_path) else path.parent / model.base_path
-        settings = one_model(source).settings | version_settings(model.model_version_policy)
+        settings = one_model(source).settings | version_settings(path, model.model_version_policy)
         found.append(Found(model.name, source, settings | {"labels": dict(model.version_labels)}))
     if not found:
         raise ModelError(f"{path} lists no model")

@@ -28,7 +28,7 @@ def read_triton_model(path: Path) -> Found:
     config = read_text_message(path, SCHEMA.Triton()) if path.exists() else SCHEMA.Triton()
     for obstacle in _obstacles(config, folder):
         raise ModelError(f"cannot serve {folder}: {obstacle}. To serve the others, give each folder as a target")
-    settings = one_model(folder).settings | version_settings(config.version_policy) | _instances(config)
+    settings = one_model(folder).settings | version_settings(path, config.version_policy) | _instances(config)
     if filename := config.default_model_filename or _FILENAMES[config.platform or config.backend]:
         settings["filename"] = filename
     if config.max_batch_size > 0 and config.HasField("dynamic_batching"):
@@ -74,13 +74,9 @@ def _obstacles(config: Message, folder: Path) -> Iterator[str]:
 def _instances(config: Message) -> dict[str, Any]:
     """A model runs on GPUs or on the CPU, so where it has both the GPUs count."""
     groups = [group for group in config.instance_group if not group.passive]
-    gpus = [
-        f"cuda:{gpu}"
-        for group in groups
-        if group.kind == _GPU or group.gpus
-        for gpu in list(group.gpus or [0]) * max(group.count, 1)
-    ]
-    if gpus:
-        return {"device": sorted(set(gpus)), "replicas": len(gpus)}
+    on_gpus = [(gpu, group) for group in groups if group.kind == _GPU or group.gpus for gpu in group.gpus or [0]]
+    if on_gpus:
+        devices = sorted({f"cuda:{gpu}" for gpu, _ in on_gpus})
+        return {"device": devices, "replicas": sum(max(group.count, 1) for _, group in on_gpus)}
     settings: dict[str, Any] = {"replicas": sum(max(group.count, 1) for group in groups)} if groups else {}
     return settings | ({"device": "cpu"} if any(group.kind == _CPU for group in groups) else {})
