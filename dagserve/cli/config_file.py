@@ -1,6 +1,6 @@
 """The TOML file of `dagserve serve`."""
 
-import difflib
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,8 @@ from typing import Any
 import attrs
 
 from dagserve.backends.formats import decode_text
-from dagserve.cli.settings import SERVER, TARGET, TEXT, TEXTS, Kind, Settings, rivals_among, spelled
+from dagserve.cli.kinds import TEXT, TEXTS, Kind
+from dagserve.cli.settings import SERVER, TARGET, Settings, advice_on, rivals_among, spelled
 from dagserve.errors import Error
 
 _TABLES = Kind(
@@ -67,14 +68,11 @@ def _checked(table: Mapping[str, Any], kinds: Mapping[str, Kind], folder: Path, 
 
 
 def _within(folder: Path, path: str) -> Path:
-    return folder / Path(path).expanduser()
+    return folder / os.path.expanduser(path)
 
 
 def _why_unknown(key: str, name: str, kinds: Mapping[str, Kind]) -> str:
-    if name in ("token", "key"):
-        return f"a {name} does not go in this file; say where it is with {name}-file or {name}-env"
     if name in _AT_THE_TOP:
         return f"{key} belongs at the top of the file, above the first [models.NAME]"
-    close = difflib.get_close_matches(name.lower(), kinds, n=1)
-    hint = f"did you mean {spelled(close[0])}?" if close else f"the keys are {', '.join(map(spelled, kinds))}"
-    return f"there is no setting {key!r}; {hint}"
+    advice = advice_on(name, kinds) or f"the keys are {', '.join(map(spelled, kinds))}"
+    return f"there is no setting {key!r}; {advice}"

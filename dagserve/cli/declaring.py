@@ -1,5 +1,6 @@
 """Makes the steps that `dagserve serve` serves, from its targets and its settings."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import attrs
 
 from dagserve.cli.config_file import Config
-from dagserve.cli.reading import read_sample, take_key
+from dagserve.cli.credentials import read_key, take_key
+from dagserve.cli.samples import read_sample
 from dagserve.cli.settings import TARGET, Settings, merged, spelled
 from dagserve.cli.targets import find_target
 from dagserve.errors import Error
@@ -30,6 +32,7 @@ def declare_steps(targets: Sequence[str], flags: Settings, config: Config) -> di
     """Nothing is loaded yet. Flags beat a model's table, which beats the top of the file, then a model's own folder."""
     found = _find_all(targets, config, flags.get("name", None if targets else config.settings.get("name")))
     unused = TARGET.keys() & {*flags, *config.settings}
+    read_once = functools.cache(read_key)  # A key's file may be a pipe.
     steps = {}
     for name, each in found.items():
         own = {key: value for key, value in config.models.get(name, {}).items() if key != "target"}
@@ -37,9 +40,12 @@ def declare_steps(targets: Sequence[str], flags: Settings, config: Config) -> di
         if misplaced := own.keys() - applying:
             raise Error(f"{spelled(min(misplaced))} does not apply to {name!r}; set it where its parts are declared")
         unused -= applying
-        settings = merged(each.settings, config.settings, own, flags)
+        layers = merged(each.settings, config.settings, own, flags)
+        settings = {key: value for key, value in layers.items() if key in applying}
+        if (secret := take_key(settings, read_once)) is not None:
+            settings["key"] = secret
         try:
-            steps[name] = _declare(each, {key: value for key, value in settings.items() if key in applying})
+            steps[name] = _declare(each, settings)
         except (TypeError, ValueError) as cause:
             raise Error(f"cannot serve {name!r}: {cause}") from cause
     if unused:
@@ -66,7 +72,7 @@ def _find_all(targets: Sequence[str], config: Config, lone_name: str | None) -> 
     found: dict[str, Found] = {}
     for each in listed:
         if found.setdefault(each.name, each) is not each:
-            raise Error(f"two targets are named {each.name!r}; write one as NAME=TARGET")
+            raise Error(f"two targets are named {each.name!r}; give each on its own, and one as NAME=TARGET")
     return found
 
 
@@ -93,8 +99,6 @@ def _declare(found: Found, settings: Settings) -> Step[..., Any]:
 
 def _as_arguments(settings: Settings, batch: Batch | None) -> dict[str, Any]:
     """`batch` is the one that the step has."""
-    if (key := take_key(settings)) is not None:
-        settings["key"] = key
     if "op_library" in settings:
         settings["op_libraries"] = settings.pop("op_library")
     if (paths := settings.get("warmup")) is not None:

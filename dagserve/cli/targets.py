@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import attrs
+
 from dagserve.cli.importing import import_object
 from dagserve.errors import Error
 from dagserve.models.live.options import is_url
@@ -24,7 +26,7 @@ def find_target(text: str, folder: Path, name: str | None = None) -> list[Found]
         return found
     if len(found) > 1:
         raise Error(f"the name {name!r} is for one model, but {text} holds {[each.name for each in found]}")
-    return [Found(name, found[0].source, found[0].settings)]
+    return [attrs.evolve(found[0], name=name)]
 
 
 def _find(text: str, folder: Path) -> list[Found]:
@@ -41,6 +43,14 @@ def _find(text: str, folder: Path) -> list[Found]:
         return [Found(name, step) for name, step in steps.items()]
     if path.suffix == ".py" or (not os.path.exists(path) and os.path.exists(f"{path}.py")):
         raise Error(f"say which step of {text} to serve, as in {text}:name")
+    if not os.path.exists(path) and (module := _module_before_colon(path)):
+        raise Error(f"a step is written module:name or file.py:name, as in {os.path.relpath(module, folder)}:name")
     if path.suffix == ".toml":
         raise Error(f"a file of settings goes after --config, as in --config {text}")
     return find_models(path)
+
+
+def _module_before_colon(path: Path) -> Path | None:
+    before, colon, _ = path.name.partition(":")
+    module = path.parent / f"{before.removesuffix('.py')}.py"
+    return module if colon and os.path.exists(module) else None

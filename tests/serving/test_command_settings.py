@@ -1,4 +1,6 @@
+import os
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -101,11 +103,59 @@ def test_the_usual_token_variable_counts_whenever_it_is_set(monkeypatch, capsys)
     assert "there is no token" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flag", [["--token", "s3cret"], ["--token=s3cret"], ["--key", "s3cret"]])
-def test_a_secret_is_never_an_argument(flag, capsys):
-    with pytest.raises(SystemExit):
-        main(["serve", "a.onnx", *flag])
-    assert "s3cret" not in capsys.readouterr().err
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16", "raw"])
+def test_a_key_file_as_any_shell_writes_it_is_read_once_for_all_models(encoding):
+    key = b"\xff\xfe" + bytes(30) if encoding == "raw" else ds.generate_key()
+    for number, name in enumerate("ab"):
+        ds.encrypt(adder(Path("plain.onnx"), number), f"models/{name}.sealed", key)
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(key if encoding == "raw" else f"{key}\r\n".encode(encoding))
+        steps, _ = declared("models", "--key-file", f"/dev/fd/{reading}")
+    with steps["a"] as first, steps["b"] as second:
+        assert (answer(first), answer(second)) == (0, 1)
+
+
+def test_flags_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("token").write_text("abc")
+    flags = ["--watch", "False", "--log-level", "ERROR", "--token-file=~/token", "--labels", "a = 1, b = 2"]
+    steps, server = declared("a.onnx", *flags, "--", "b.onnx")
+    assert (list(steps), server["token"]) == (["a", "b"], "abc")
+    assert (steps["b"].live_options.watch, steps["b"].live_options.labels) == (False, {"a": 1, "b": 2})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("serve a --grpc_port 1", "serve: error: there is no flag --grpc_port; did you mean --grpc-port?"),
+        ("serve a --http-port=1", "there is no flag --http-port; see --help"),
+        ("serve a --token s3cret", "say where the token is with --token-file or --token-env"),
+        ("serve a --key -s3cret", "say where the key is"),
+        ("inspect a --key=s3cret", "say where the key is"),
+        ("encrypt a b s3cret", "1 argument(s) too many"),
+        ("encrypt '' b", "argument source: '' is not a path"),
+        ("serve a --outputs ''", "is not one or more names"),
+        ("serve a --labels a=1,a=2", "argument --labels"),
+        ("convert a b --outputs y=one,y=other", "distinct aliases"),
+        ("convert a b --tolerance tiny", "'tiny' is not a number from 0 up"),
+        ("inspect a --version latest", "'latest' is not a whole number"),
+    ],
+)
+def test_a_malformed_command_is_explained_and_no_secret_is_quoted(arguments, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(shlex.split(arguments))
+    message = capsys.readouterr().err
+    assert cause in message and "s3cret" not in message
+
+
+def test_the_version_is_that_of_the_installed_package(monkeypatch, capsys):
+    write(Path("site/dagserve-9.8.dist-info/METADATA"), "Name: dagserve\nVersion: 9.8\n")
+    monkeypatch.syspath_prepend("site")
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "dagserve 9.8\n"
 
 
 @pytest.mark.parametrize(
@@ -119,6 +169,8 @@ def test_a_secret_is_never_an_argument(flag, capsys):
         ("app:thrice", "", r"app has no 'thrice'; its steps are \['double', 'twice', 'model'\]"),
         ("app:number", "", "not a step"),
         ("app", "", "as in app:name"),
+        ("./app:double", "", "as in app.py:name"),
+        ("app:double()", "", "a step is written module:name"),
         ("serve.toml", "", "goes after --config"),
         ("app:twice --batch 4", "", r"batch applies to none of \['twice'\]"),
         ("a.onnx other/a.onnx", "", "two targets are named 'a'"),
@@ -127,15 +179,22 @@ def test_a_secret_is_never_an_argument(flag, capsys):
         ("a.onnx --device tpu", "", "cannot serve 'a'.*tpu"),
         ("a.onnx --key-file absent", "", "cannot read the --key-file"),
         ("a.onnx --key-env ABSENT --key-file k", "", "key-env and key-file say the same thing"),
-        ("a.onnx --warmup absent.npz", "", "absent.npz is not an .npy"),
+        ("a.onnx --warmup absent.npz", "", "cannot read absent.npz: No such file"),
+        ("a.onnx --warmup app.py", "", r"app.py is not a whole .npy or .npz file [^.]*S or U\)$"),
+        ("a.onnx --key-env ABSENT", "", "no key in the variable that --key-env names"),
+        ("a.onnx --key-file serve.toml", "", "the --key-file is empty"),
+        ("a.onnx --token-file app.py", "", "the --token-file must hold a token alone"),
         ("a.onnx --tls-key k.pem", "", "tls-key needs tls-cert"),
         ("a.onnx --config absent.toml", "", "cannot read absent.toml"),
         ("a.onnx", "port: 1", r"serve.toml is not TOML: .*line 1"),
         ("a.onnx", "prot = 1", "no setting 'prot'; did you mean port"),
+        ("a.onnx", "http-port = 1", "no setting 'http-port'; the keys are"),
+        ("a.onnx", "outputs = []", "outputs must be one or more names"),
+        ("a.onnx", "key-file = '~nobody-at-all/key'", "cannot read the --key-file"),
         ("a.onnx", "port = '80'", "port must be a number from 0 to 65535, not '80'"),
         ("a.onnx", "batch = true", "batch must be a whole number"),
         ("a.onnx", "batch-wait = 1\nbatch_wait = 2", "batch-wait is given twice"),
-        ("a.onnx", "token = 's3cret'", "a token does not go in this file"),
+        ("a.onnx", "token = 's3cret'", "say where the token is with token-file or token-env"),
         ("a.onnx", "[[models]]\nname = 'a'", r"as in \[models.digits\]"),
         ("a.onnx", "[models.a]\nport = 1", r"\[models.a\]: port belongs at the top"),
         ("a.onnx", "[models.b]\nbatch = 1", r"\[models.b\] needs a target"),

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from dagserve.models.storage.sealing import Key
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://")
-_LOCAL_INTERVAL = 2.0
-_REMOTE_INTERVAL = 30.0
+LOCAL_INTERVAL = 2.0
+REMOTE_INTERVAL = 30.0
 
 
 @attrs.frozen
@@ -107,7 +107,7 @@ class LiveOptions:
     def interval(self) -> float | None:
         """The seconds between looks, if anything watches."""
         if self.watch is True:
-            return _LOCAL_INTERVAL if self.url is None else _REMOTE_INTERVAL
+            return LOCAL_INTERVAL if self.url is None else REMOTE_INTERVAL
         return self.watch or None
 
     @property
