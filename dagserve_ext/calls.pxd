@@ -31,7 +31,8 @@ cdef class Scope:
     cdef Driver caller  # Set if the waiting caller runs tasks itself.
     cdef WorkerPool pool, courier
     cdef bint node_deadline  # The deadline is one node's: the request may outlive it.
-    cdef dict pins  # The `Version` that this request sees of each versioned runner.
+    cdef dict pins  # The `Version` that this request sees of each versioned runner. Write only to `shared_pins()`.
+    cdef bint borrows_pins  # They are one runner's `lone_pin`, which spares most requests a dict.
     cdef Record record  # Set while somebody listens.
 
     cdef Scope copy(self)
@@ -47,7 +48,8 @@ cdef class Runner:
     cdef bint has_parts  # Its calls are counted, but do no work of their own.
     cdef tuple children
     cdef tuple versioned  # The runners inside whose version can change,
-    cdef Version version  # and for such a runner, the one that new requests get.
+    cdef Version version  # and for such a runner, the one that new requests get,
+    cdef dict lone_pin  # also as {runner: version}. It is replaced, never changed.
     cdef object function  # Set if running this is no more than calling it, on any thread.
     cdef int64_t last_run
     cdef int slow  # Calls left until this counts as quick again.

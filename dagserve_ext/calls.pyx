@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 
 cimport cython
 from cpython.contextvars cimport PyContext_Copy, PyContext_New
+from cpython.dict cimport PyDict_Update
 from cpython.pythread cimport PyThread_get_thread_ident
 
 from dagserve_ext.counters cimport record
@@ -63,16 +64,25 @@ cdef class Scope:
         return scope
 
     cdef dict shared_pins(self):
-        if self.pins is None:
+        cdef dict pins
+        if self.pins is None or self.borrows_pins:
             pins = {}
-            if self.pins is None:
-                self.pins = pins
+            if self.pins is None or self.borrows_pins:
+                if self.pins is not None:
+                    PyDict_Update(pins, self.pins)  # Unlike the method, it cannot start a collection.
+                self.borrows_pins, self.pins = False, pins
         return self.pins
 
     cdef Version pin(self, Runner runner):
         """The version of `runner` that this request has seen, or else the current one. None once it has closed."""
-        cdef dict pins = self.shared_pins()
-        return pins.get(runner) or (None if runner.version is None else pins.setdefault(runner, runner.version))
+        cdef dict pins
+        if self.pins is None:
+            self.pins, self.borrows_pins = runner.lone_pin, True
+            return runner.version
+        if (version := self.pins.get(runner)) is not None:
+            return version
+        pins = self.shared_pins()
+        return pins.get(runner) if runner.version is None else pins.setdefault(runner, runner.version)
 
 
 cdef class Runner:

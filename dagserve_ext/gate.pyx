@@ -68,7 +68,7 @@ cdef class Server(Task):
 
 
 cdef class Gate(Lender):
-    """`prepare(*args, **kwargs)`, if given, checks a call before it queues and gives its arguments as a tuple."""
+    """`prepare(args, kwargs or None)`, if given, checks a call before it queues and gives its arguments as a tuple."""
 
     def __init__(self, str name, replicas, WorkerPool own_pool, WorkerPool pool=None, launcher=None, prepare=None):
         Lender.__init__(self, name, pool or own_pool, launcher)
@@ -120,8 +120,7 @@ cdef class Gate(Lender):
         ticket.open(self, parent, slot, here)
         try:
             if self.prepare is not None:
-                args = self.prepare(*args) if kwargs is None else self.prepare(*args, **kwargs)
-                kwargs = None
+                args, kwargs = self.prepare(args, kwargs), None
             if not self.free or self.backlog():
                 ticket.count_queued(args, kwargs)
             if ticket.scope.depth:
@@ -149,7 +148,7 @@ cdef class Gate(Lender):
             return False
         if self.prepare is not None:
             try:
-                args, kwargs = self.prepare(*args) if kwargs is None else self.prepare(*args, **kwargs), None
+                args, kwargs = self.prepare(args, kwargs), None
             except Exception:  # The usual path counts and reports it.
                 return False
         call = self.invocation(None, args, kwargs)

@@ -176,23 +176,28 @@ cdef class Binder:
     def __init__(self, inputs):
         self.inputs = tuple([Input(name, spec) for name, spec in inputs.items()])
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, /, *args, **kwargs):
+        return self.packed(args, kwargs)
+
+    def packed(self, tuple args, dict kwargs):
+        """The same for arguments as the scheduler holds them, with None for no `kwargs`."""
         cdef Py_ssize_t index, count = len(self.inputs)
         cdef Input wanted
-        cdef dict named = kwargs
-        cdef bint any_shape = False
-        if args:
-            if len(args) == 1 and type(args[0]) is not cnp.ndarray and (isinstance(args[0], dict) or isinstance(args[0], Mapping)):
-                named, any_shape = {**args[0], **kwargs}, type(args[0]) is AnyShape
-                if len(named) != len(args[0]) + len(kwargs):
-                    raise InputError(f"input {next(iter(kwargs.keys() & args[0].keys()))!r} was given twice")
-            elif len(args) == 1 and count == 1 and not kwargs:
-                return ((<Input>self.inputs[0]).accept(args[0]),)
-            else:
-                raise InputError(
-                    f"got {len(args)} argument(s) by position and {len(kwargs)} by name; pass inputs by name, "
-                    f"as one dict, or by position if there is only one. {self.listing()}"
-                )
+        cdef bint is_mapping = len(args) == 1 and type(args[0]) is not cnp.ndarray and isinstance(args[0], (dict, Mapping))
+        if len(args) == 1 and count == 1 and not is_mapping and not kwargs:
+            array = (<Input>self.inputs[0]).accept(args[0])
+            return args if array is args[0] else (array,)
+        cdef dict named = kwargs or {}
+        cdef bint any_shape = is_mapping and type(args[0]) is AnyShape
+        if is_mapping:
+            if kwargs and (twice := kwargs.keys() & args[0].keys()):
+                raise InputError(f"input {twice.pop()!r} was given twice")
+            named = {**args[0], **named}
+        elif args:
+            raise InputError(
+                f"got {len(args)} argument(s) by position and {len(named)} by name; pass inputs by name, "
+                f"as one dict, or by position if there is only one. {self.listing()}"
+            )
         if len(named) != count:
             raise self.wrong_names(named)
         arrays = PyTuple_New(count)

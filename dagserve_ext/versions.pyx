@@ -77,8 +77,9 @@ cdef class VersionedRunner(Runner):
         cdef list come = [each for each in numbered.values() if each not in self.numbered.values()]
         cdef list gone = [each for each in self.numbered.values() if each not in numbered.values()]
         swapped = frozenset([-new.serial])
-        before = self.numbered, self.offers  # Freed only once everything has changed.
-        self.version, self.numbered, self.offers = new, numbered, offers
+        lone_pin = {self: new}
+        before = self.numbered, self.offers, self.lone_pin  # Freed only once everything has changed.
+        self.version, self.lone_pin, self.numbered, self.offers = new, lone_pin, numbered, offers
         self.width, self.overall = new.runner.width, new.runner.overall
         if old is not None and old is not new:
             old.outdated, _since_last_swap = True, swapped
@@ -89,7 +90,10 @@ cdef class VersionedRunner(Runner):
         del before
 
     def retire(self):
-        self.version, self.versioned, self.numbered = None, (), {}
+        before = self.numbered  # As above.
+        self.version = self.lone_pin = None
+        self.versioned, self.numbered = (), {}
+        del before
         self.recent.clear()
 
     def samples(self):

@@ -17,13 +17,14 @@ class DeviceBinder(Binder):
         self._binders = {name: Binder({name: spec}) for name, spec in inputs.items()}
         self._fitting: dict[str, tuple[Any, ...]] = {}  # The last dtype and shape that each input accepted.
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def packed(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[Any, ...]:
+        kwargs = kwargs or {}
         if len(args) == 1 and isinstance(args[0], DeviceView) and len(self._specs) == 1 and not kwargs:
             return (self._accept(next(iter(self._specs)), args[0]),)
         is_dict = len(args) == 1 and isinstance(args[0], Mapping) and kwargs.keys().isdisjoint(args[0])
         named = {**args[0], **kwargs} if is_dict else kwargs
         if (args and not is_dict) or named.keys() != self._specs.keys():
-            return super().__call__(*args, **kwargs)
+            return super().packed(args, kwargs)
         return tuple([self._accept(name, named[name]) for name in self._specs])
 
     def _accept(self, name: str, value: Any) -> Any:

@@ -104,9 +104,11 @@ class VersionBuilder:
 
         layout = None if batch is None else self._layout(loaded, batch)
         close = loaded.close if hosted is None else None
-        runner = alone = start(Replicas(loaded.runners, close_all=close, prepare=bind, batch=batch, layout=layout))
+        runner = alone = start(
+            Replicas(loaded.runners, close_all=close, prepare=bind.packed, batch=batch, layout=layout)
+        )
         if batch is not None and loaded.takes_any_shape:
-            alone = start(Replicas(loaded.runners, prepare=loaded.bind))
+            alone = start(Replicas(loaded.runners, prepare=loaded.bind.packed))
         signature = Signature.of(loaded, 1 if candidate.number is None else candidate.number)
         return Route(signature, runner, alone, bind if loaded.takes_any_shape else None, is_own=named is None)
 

@@ -30,7 +30,7 @@ class Replicas:
     callables: Sequence[Callable[..., Any]]
     close: Callable[[Any, Deadline], None] | None = None
     close_all: Callable[[], None] | None = None
-    prepare: Callable[..., tuple[Any, ...]] | None = None
+    prepare: Callable[[tuple[Any, ...], dict[str, Any] | None], tuple[Any, ...]] | None = None
     batch: Batch | None = None
     layout: Layout | None = None
 
