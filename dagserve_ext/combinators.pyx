@@ -1,7 +1,7 @@
 """Runners that only start other runners: each, switch, fallback, retries, taps and per-node options."""
 
 from dagserve_ext.batcher import Batcher
-from dagserve_ext.errors import InputError
+from dagserve_ext.errors import InputError, NotIterable
 
 cimport cython
 
@@ -89,7 +89,11 @@ cdef class EachCall(Call):
         cdef dict kwargs = read_only_kwargs(self.kwargs)
         if not args:
             raise InputError(f"{self.runner.name} takes the items as its first argument")
-        cdef list items = list(args[0])
+        try:
+            iterator = iter(args[0])
+        except TypeError as error:
+            raise NotIterable(f"{self.runner.name} takes a collection of items first: {error}") from error
+        cdef list items = list(iterator)
         cdef tuple shared = read_only_args(args[1:])
         protected = (*shared, *(kwargs or {}).values())
         if not self.done:

@@ -17,6 +17,10 @@ class InputError(Error, ValueError):
     """A call's arguments do not fit the step."""
 
 
+class NotIterable(InputError, TypeError):
+    """`each` got no collection of items, which in plain Python is a `TypeError`."""
+
+
 class BatchError(Error):
     """A batched step did not give one output row per input row."""
 

@@ -108,10 +108,16 @@ def test_a_failing_item_is_named_and_drops_the_items_still_queued():
     assert (step(4), seen) == (0.25, [1, 0, 4])
 
 
-@pytest.mark.parametrize(("make", "error"), [(lambda: 3, TypeError), (lambda: map(explode, [1]), Boom)])
-def test_items_that_cannot_be_read_fail_the_call(make, error, call):
-    with pytest.raises(error):
-        call(ds.each(same), make())
+def test_items_that_cannot_be_read_fail_the_call(call):
+    with pytest.raises(Boom):
+        call(ds.each(same), map(explode, [1]))
+
+
+@pytest.mark.parametrize("items", [3, None, np.array(3)])
+def test_what_is_no_collection_is_the_callers_mistake_and_still_a_type_error(items, call):
+    with pytest.raises(ds.InputError, match="takes a collection of items") as raised:
+        call(ds.each(same), items)
+    assert isinstance(raised.value, TypeError)
 
 
 def test_switch_runs_one_branch_only(call):
