@@ -6,6 +6,7 @@ several turns would wait those 5 ms too.
 """
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ SWITCH_INTERVAL = 0.0005
 
 _lock = threading.Lock()
 _servers = 0
-_before = 0.0
+_before: float | None = None  # The program's own interval, while it is replaced.
 
 
 @contextlib.contextmanager
@@ -22,15 +23,31 @@ def shorter_turns() -> Iterator[None]:
     """The last server to end restores the interval, unless the program has set another meanwhile."""
     global _servers, _before
     with _lock:
-        if not _servers:
-            _before = sys.getswitchinterval()
-            if _before > SWITCH_INTERVAL:
-                sys.setswitchinterval(SWITCH_INTERVAL)
         _servers += 1
+        if sys.getswitchinterval() > SWITCH_INTERVAL:
+            _before = sys.getswitchinterval()
+            sys.setswitchinterval(SWITCH_INTERVAL)
     try:
         yield
     finally:
         with _lock:
             _servers -= 1
-            if not _servers and _before > SWITCH_INTERVAL == sys.getswitchinterval():
-                sys.setswitchinterval(_before)
+            if not _servers:
+                _restore()
+
+
+def _restore() -> None:
+    global _before
+    if _before is not None and sys.getswitchinterval() == SWITCH_INTERVAL:
+        sys.setswitchinterval(_before)
+    _before = None
+
+
+def _leave_servers_behind() -> None:
+    """A forked child, such as a pool's worker, has none of their threads."""
+    global _lock, _servers
+    _lock, _servers = threading.Lock(), 0
+    _restore()
+
+
+os.register_at_fork(after_in_child=_leave_servers_behind)

@@ -287,3 +287,27 @@ for server in [ds.serve(abs, port=0), ds.serve(abs, port=0)]:
 print(round(sys.getswitchinterval(), 4))
 """
     assert run_python("-c", source).split() == [str(during), str(during), str(before)]
+
+
+def test_the_switch_interval_is_the_programs_own_in_a_forked_child_and_once_it_sets_one():
+    source = """
+import os, sys, warnings, dagserve as ds
+warnings.simplefilter("ignore", DeprecationWarning)
+show = lambda: print(round(sys.getswitchinterval(), 4), flush=True)
+with ds.serve(abs, port=0):
+    if not os.fork():
+        show()
+        with ds.serve(len, port=0):
+            show()
+        show()
+        os._exit(0)
+    os.wait()
+    sys.setswitchinterval(0.01)
+    with ds.serve(abs, port=0):
+        show()
+show()
+with ds.serve(abs, port=0):
+    sys.setswitchinterval(0.02)
+show()
+"""
+    assert run_python("-c", source).split() == ["0.005", "0.0005", "0.005", "0.0005", "0.01", "0.02"]
