@@ -24,6 +24,8 @@ cdef class Exchange(Request):
     cdef int filled(self, Py_ssize_t size) except -1
     cdef bint ends_soon(self) except -1
     cdef int refuse(self, error) except -1
+    cdef bint is_slow_to_decode(self) except -1
+    cdef int refuse_unless_cancelled(self, error) except -1
     cdef int keep(self, Py_ssize_t size) except -1
     cpdef int hold(self, str what, size, Py_ssize_t beside=*) except -1
     cpdef int close(self) except -1

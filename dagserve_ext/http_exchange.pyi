@@ -8,7 +8,14 @@ class Request:
     headers: dict[bytes, bytes]
     body: bytes | memoryview
     timeout: float | None
-    def __init__(self, method: str, path: str, headers: dict[bytes, bytes], body: bytes | memoryview = b"") -> None: ...
+    def __init__(
+        self,
+        method: str,
+        path: str,
+        headers: dict[bytes, bytes],
+        body: bytes | memoryview = b"",
+        timeout: float | None = None,
+    ) -> None: ...
 
 class Exchange(Request):
     fault: Exception | None

@@ -11,11 +11,12 @@ cimport cython
 
 SMALL_BODY = 65536
 cdef Py_ssize_t ALIGNMENT = 64
+cdef Py_ssize_t QUICK_JSON = 2**20, QUICK_BODY = 2**23  # More could hold up the loop's other requests for long.
 
 
 cdef class Request:
-    def __init__(self, str method, str path, dict headers, body=b""):
-        self.method, self.path, self.headers, self.body = method, path, headers, body
+    def __init__(self, str method, str path, dict headers, body=b"", timeout=None):
+        self.method, self.path, self.headers, self.body, self.timeout = method, path, headers, body, timeout
 
 
 @cython.final
@@ -86,15 +87,34 @@ cdef class Exchange(Request):
                     self.body = await self.routes.inflate(self)
                 if self.routes.gateway.bindings.changed() and not self.route.is_public:
                     await asyncio.to_thread(self.routes.gateway.update)
-                response = await self.route.handle(self)
-        except BaseException as error:  # An op may raise anything, even SystemExit or a CancelledError of its own.
-            if isinstance(error, GeneratorExit) or asyncio.current_task().cancelling():
-                raise
-            self.refuse(error)
+                if self.is_slow_to_decode():
+                    response = await self.routes.side_loop.run(self._handle_aside())
+                else:
+                    response = await self.route.handle(self)
+        except BaseException as error:
+            self.refuse_unless_cancelled(error)
         if self.fault is not None:
             response = self.routes.refusing(self.fault)
         self.routes.replies["http", response.status] += 1
         return response
+
+    cdef bint is_slow_to_decode(self) except -1:
+        cdef Py_ssize_t size = len(self.body)
+        return size > QUICK_BODY or (size > QUICK_JSON and self.route.json_size(self) > QUICK_JSON)
+
+    async def _handle_aside(self):
+        """On another thread, so `close` may come at any time."""
+        try:
+            if self.body:
+                return await self.route.handle(Request(self.method, self.path, self.headers, self.body, self.timeout))
+        except BaseException as error:
+            self.refuse_unless_cancelled(error)
+
+    cdef int refuse_unless_cancelled(self, error) except -1:
+        """An op may raise anything, even SystemExit or a CancelledError of its own."""
+        if isinstance(error, GeneratorExit) or asyncio.current_task().cancelling():
+            raise error
+        self.refuse(error)
 
     cdef int keep(self, Py_ssize_t size) except -1:
         """Count a response that its client has not read yet."""

@@ -4,7 +4,11 @@ The libraries make an object of every number, which takes three times as long an
 them refuse the bare NaN and Infinity that the protocols allow.
 """
 
+import sys
+
 import orjson
+
+from dagserve_ext.yielding import let_others_run
 
 cimport cython
 cimport numpy as cnp
@@ -18,29 +22,31 @@ from dagserve_ext.json_numbers cimport Number, read_number
 from dagserve_ext.wire_limits cimport MAX_RANK
 
 cdef extern from "Python.h":
-    int PyGC_Disable()
-    int PyGC_Enable()
+    void PyObject_GC_UnTrack(void* container)
 
 cnp.import_array()
 
 cdef enum:
     MAX_DEPTH = 200
+    BYTES_PER_TURN = 32768
+    MANY_NUMBERS = 262144  # Enough to be worth giving up the GIL for.
 
 cdef uint64_t[28] _POWERS_OF_FIVE = [5 ** <object>power for power in range(28)]
 
 
-def read_json(text, tensor_keys=()):
+def read_json(text, tensor_keys=(), Py_ssize_t most_containers=sys.maxsize):
     """Anywhere under one of `tensor_keys`, nested lists of numbers that make an array come as float64 or int64.
 
-    Raises `ValueError`, also for a repeated key and for nesting past 200 levels.
+    Raises `ValueError`, also for a repeated key and for nesting past 200 levels. Raises `OverflowError` past
+    `most_containers` lists and objects, of which an array is one. Other threads run meanwhile.
     """
     cdef Reader reader = Reader.__new__(Reader)
     cdef Py_buffer view
     PyObject_GetBuffer(text, &view, PyBUF_SIMPLE)
-    cdef bint was_collecting = PyGC_Disable()  # Or most of the time for many small lists goes on looking for cycles.
     try:
-        reader.at = reader.start = <const char*>view.buf
+        reader.at = reader.start = reader.turn_start = <const char*>view.buf
         reader.end, reader.tensor_keys = reader.start + view.len, tensor_keys
+        reader.containers_left = most_containers
         reader.takes(b"\xef\xbb\xbf")
         value = reader.value(0, False, False)
         reader.peek()
@@ -48,8 +54,6 @@ def read_json(text, tensor_keys=()):
             raise reader.error("expected nothing more")
         return value
     finally:
-        if was_collecting:
-            PyGC_Enable()
         PyMem_Free(reader.numbers)
         PyBuffer_Release(&view)
 
@@ -59,7 +63,9 @@ cdef class Reader:
     cdef const char* start
     cdef const char* at
     cdef const char* end
+    cdef const char* turn_start
     cdef object tensor_keys
+    cdef Py_ssize_t containers_left
     # The tensor that is being read.
     cdef double* numbers
     cdef Py_ssize_t count, room
@@ -69,6 +75,11 @@ cdef class Reader:
 
     cdef object error(self, str problem):
         return ValueError(f"{problem} at byte {self.at - self.start}")
+
+    cdef inline int pace(self) except -1:
+        if <size_t>(self.at - self.turn_start) > BYTES_PER_TURN:  # Or it has gone back, to read a tensor as lists.
+            self.turn_start = self.at
+            let_others_run()
 
     cdef inline char peek(self) noexcept:
         while self.at < self.end:
@@ -93,15 +104,11 @@ cdef class Reader:
         cdef char mark = self.peek()
         cdef const char* first = self.at
         cdef Number number
+        self.pace()
         if mark == c'"':
             return self.string()
         if mark == c"{" or mark == c"[":
-            if depth == MAX_DEPTH:
-                raise self.error(f"the nesting passes {MAX_DEPTH} levels")
-            if mark == c"{":
-                return self.mapping(depth + 1, holds_tensors)
-            tensor = self.tensor() if holds_tensors and not is_item else None
-            return self.sequence(depth + 1, holds_tensors) if tensor is None else tensor
+            return self.container(depth + 1, holds_tensors, is_item)
         if self.number(&number):
             if not number.is_whole:
                 return number.value
@@ -109,6 +116,19 @@ cdef class Reader:
         if self.takes(b"true") or self.takes(b"false") or self.takes(b"null"):
             return None if mark == c"n" else mark == c"t"
         raise self.error("expected a value")
+
+    cdef object container(self, int depth, bint holds_tensors, bint is_item):
+        cdef bint is_mapping = self.at[0] == c"{"
+        if depth > MAX_DEPTH:
+            raise self.error(f"the nesting passes {MAX_DEPTH} levels")
+        if not self.containers_left:
+            raise OverflowError("there are too many lists and objects")
+        self.containers_left -= 1
+        found = self.tensor() if holds_tensors and not is_item and not is_mapping else None
+        if found is None:
+            found = self.mapping(depth, holds_tensors) if is_mapping else self.sequence(depth, holds_tensors)
+            PyObject_GC_UnTrack(<void*>found)  # JSON has no cycles, and looking for them would take most of the time.
+        return found
 
     cdef dict mapping(self, int depth, bint holds_tensors):
         cdef dict found = {}
@@ -177,7 +197,6 @@ cdef class Reader:
         """None, with nothing read, if what comes is not a regular nest of numbers."""
         cdef const char* first = self.at
         cdef cnp.ndarray array
-        cdef Py_ssize_t index
         self.rank, self.count, self.is_whole = 0, 0, True
         while self.rank < MAX_RANK and self.skips(c"["):
             self.shape[self.rank] = -1
@@ -187,12 +206,20 @@ cdef class Reader:
             self.at = first
             return None
         array = cnp.PyArray_EMPTY(self.rank, self.shape, cnp.NPY_INT64 if self.is_whole else cnp.NPY_FLOAT64, 0)
+        if self.count < MANY_NUMBERS:
+            self.copy_numbers(cnp.PyArray_BYTES(array))
+        else:
+            with nogil:
+                self.copy_numbers(cnp.PyArray_BYTES(array))
+        return array
+
+    cdef void copy_numbers(self, char* target) noexcept nogil:
+        cdef Py_ssize_t index
         if self.is_whole:
             for index in range(self.count):
-                (<int64_t*>array.data)[index] = <int64_t>self.numbers[index]
+                (<int64_t*>target)[index] = <int64_t>self.numbers[index]
         else:
-            memcpy(array.data, self.numbers, self.count * sizeof(double))
-        return array
+            memcpy(target, self.numbers, self.count * sizeof(double))
 
     cdef bint axis(self, int axis) except -1:
         cdef Number number
@@ -204,6 +231,7 @@ cdef class Reader:
                 if not self.axis(axis + 1):
                     return False
             else:
+                self.pace()
                 self.peek()
                 if not self.number(&number) or (number.is_whole and not number.is_exact):
                     return False

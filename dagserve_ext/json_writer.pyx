@@ -8,9 +8,11 @@ from dagserve_ext.faults import Fault, Status
 cimport numpy as cnp
 from libc.math cimport isfinite
 
+from dagserve_ext.pacing cimport pace
+
 cnp.import_array()
 
-cdef dict _SPELLINGS = {"nan": b"NaN", "inf": b"Infinity", "-inf": b"-Infinity"}
+cdef object _SPELLINGS = np.array([b"NaN", b"Infinity", b"-Infinity"], object)
 cdef object _dumps = orjson.dumps, _WITH_ARRAYS = orjson.OPT_SERIALIZE_NUMPY
 
 
@@ -36,9 +38,9 @@ cpdef object to_json(name, cnp.ndarray tensor):
     if tensor.ndim and _is_finite(tensor):
         return tensor
     text = dump(tensor) if tensor.ndim else dump(tensor.ravel())[1:-1]
-    # The library writes null for whatever is not finite.
-    spelled = [_SPELLINGS[str(value)] for value in tensor[~np.isfinite(tensor)].tolist()]
-    return orjson.Fragment(b"".join([part + word for part, word in zip(text.split(b"null"), [*spelled, b""])]))
+    nulls = tensor[~np.isfinite(tensor)]  # As the library writes them.
+    spelled = _SPELLINGS[np.isposinf(nulls) + 2 * np.isneginf(nulls)]
+    return orjson.Fragment(text.replace(b"null", b"%b") % tuple(spelled.tolist()))
 
 
 cdef bint _is_finite(cnp.ndarray tensor) noexcept:
@@ -52,5 +54,11 @@ cdef bint _is_finite(cnp.ndarray tensor) noexcept:
 
 
 def texts_of(tensor):
-    items = [item.decode() if isinstance(item, bytes) else str(item) for item in tensor.flat]
-    return np.array(items, object).reshape(tensor.shape)
+    """Plain `str` for each string. `str(item)` would give an enum member's name, and drop a `np.str_`'s last NULs."""
+    cdef Py_ssize_t index
+    cdef list items = tensor.ravel().tolist()
+    for index, item in enumerate(items):
+        pace(index)
+        if type(item) is not str:
+            items[index] = item.decode() if isinstance(item, bytes) else str.__str__(item)
+    return np.fromiter(items, object, len(items)).reshape(tensor.shape)

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import reprlib
 
 from dagserve_ext.faults import Fault, Status
 from dagserve_ext.wire_arrays import from_json
@@ -9,6 +10,7 @@ from dagserve_ext.wire_arrays import from_json
 cimport numpy as cnp
 
 from dagserve_ext.json_writer cimport to_json
+from dagserve_ext.pacing cimport pace
 from dagserve_ext.wire_tensors cimport count_elements, datatype_of, dtype_of, from_bytes, to_bytes
 
 cnp.import_array()
@@ -33,6 +35,7 @@ cpdef dict named_entries(entries, str key):
         if name in named:
             raise Fault(f"{key!r} has {name!r} twice")
         named[name] = entry
+        pace(len(named))
     return named
 
 
@@ -50,6 +53,7 @@ def read_tensors(dict content, str key, blobs):
     cdef dict entry, tensors = {}
     cdef Py_ssize_t at = 0
     for name, entry in named_entries(content.get(key), key).items():
+        pace(len(tensors))
         dtype, shape = dtype_of(name, entry.get("datatype")), entry.get("shape")
         if type(shape) is not list:
             raise Fault(f"{name!r} needs a 'shape', as a list")
@@ -62,7 +66,9 @@ def read_tensors(dict content, str key, blobs):
             tensors[name] = from_bytes(name, blobs[at:at + size], dtype, shape)
             at += size
         else:
-            raise Fault(f"{name!r} has a binary_data_size of {size!r}, but {len(blobs) - at} bytes are left for it")
+            raise Fault(
+                f"{name!r} has a binary_data_size of {reprlib.repr(size)}, but {len(blobs) - at} bytes are left for it"
+            )
     if at != len(blobs):
         raise Fault(f"the body ends in {len(blobs) - at} bytes that belong to no tensor")
     return tensors

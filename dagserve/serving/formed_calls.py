@@ -6,21 +6,12 @@ from typing import Any, TypeAlias
 
 from dagserve.backends.predictor import TensorSpec
 from dagserve.errors import InputError
-from dagserve.serving import forms
-from dagserve.serving.faults import Fault, Status
 from dagserve.serving.parameters import Parameter, Parameters
 from dagserve.serving.tensors import Tensor
 from dagserve.steps.step import Step
 from dagserve_ext.signature import Binder
 
 Arguments: TypeAlias = tuple[Sequence[Any], dict[str, Any]]
-
-
-def pack_result(result: Any) -> tuple[str, dict[str, Tensor]]:
-    try:
-        return forms.pack([result])
-    except TypeError as cause:
-        raise Fault(f"the result cannot be sent: {cause}", Status.UNIMPLEMENTED) from None
 
 
 def as_model_inputs(specs: Mapping[str, TensorSpec | None], arguments: Arguments) -> dict[str, Tensor]:

@@ -30,7 +30,7 @@ FORM, PRIORITY = "dagserve_form", "dagserve_priority"
 MAX_DEPTH = 64
 _MOST_RECORD_TYPES, _MOST_FIELDS = 64, 255  # Making a named tuple's class is slow.
 _BYTES = "bytes"
-_ANY_SIZE = Limits(max_json_bytes=2**63)  # The message that held the form was within its limit.
+_ANY_SIZE = Limits(max_json_bytes=2**63)
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _LONE_ARRAY = _encode({"values": [{"array": []}]})  # Most calls and results, so they skip the walk.
@@ -57,14 +57,14 @@ def pack(values: Sequence[Any], named: Mapping[str, Any] | None = None) -> tuple
     return form, packer.tensors
 
 
-def unpack(form: object, tensors: Mapping[str, Tensor]) -> tuple[list[Any], dict[str, Any]]:
+def unpack(form: object, tensors: Mapping[str, Tensor], limits: Limits = _ANY_SIZE) -> tuple[list[Any], dict[str, Any]]:
     """The reverse of `pack`, for a form that nobody vouches for."""
     if form == _LONE_ARRAY and "0" in tensors:
         return [tensors["0"]], {}
     try:
         if not isinstance(form, str):
             raise TypeError("it must be text")
-        unpacker, content = _Unpacker(dict(tensors)), parse_object(form.encode(), _ANY_SIZE)
+        unpacker, content = _Unpacker(dict(tensors)), parse_object(form.encode(), limits)
         values, named = unpacker.all(content["values"]), content.get("named", {})
         return values, dict(zip(named, unpacker.all(list(named.values())), strict=True))
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as cause:

@@ -15,6 +15,7 @@ from dagserve.serving.faults import Fault, Status
 from dagserve.serving.limits import Limits
 from dagserve.serving.served import Served
 from dagserve.serving.served_model import ServedModel, model_in
+from dagserve.serving.served_step import ServedStep
 from dagserve.steps.decorated import name_of
 from dagserve.steps.op import as_step
 from dagserve_ext.bindings import Bindings
@@ -48,7 +49,7 @@ class Gateway:
             started = {name: as_step(step) for name, step in steps.items()}
             for name, step in sorted(started.items(), key=lambda pair: model_in(pair[1]) is None):
                 model = model_in(step)
-                self.served[name] = Served(name, step) if model is None else ServedModel(name, step, model)
+                self.served[name] = ServedStep(name, step) if model is None else ServedModel(name, step, model)
             self.served = {name: self.served[name] for name in steps}
             self.update()
         except BaseException:

@@ -11,7 +11,7 @@ class Limits:
     max_request_bytes: int = attrs.field(default=256 * 2**20, validator=positive_int)
     """A body or message as sent, the same once inflated, and the tensors that it declares."""
     max_json_bytes: int = attrs.field(default=64 * 2**20, validator=positive_int)
-    """The JSON in a body, which takes many times its size once parsed."""
+    """The JSON in a body, which takes many times its size once parsed. It also bounds its lists and objects."""
     max_buffered_bytes: int = attrs.field(default=2**30, validator=positive_int)
     """All the requests that are being read or answered. Past it, new ones are refused as overload."""
     max_connections: int = attrs.field(default=4096, validator=positive_int)

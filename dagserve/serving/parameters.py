@@ -1,9 +1,6 @@
 """A step's parameters as named inputs, with what its annotations and its graph say of their types."""
 
 import inspect
-import sys
-import types
-import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,17 +10,15 @@ import numpy as np
 from dagserve.backends.predictor import TensorSpec
 from dagserve.errors import Error, ModelError, logger
 from dagserve.graph.spec import GraphSpec, NodeSpec
+from dagserve.serving.annotations import SCALARS, read_annotation, resolved
 from dagserve.serving.faults import Fault
 from dagserve.serving.tensors import STRINGS, Tensor
 from dagserve.steps.combinators import Each, Switch
-from dagserve.steps.decorated import without_partials
 from dagserve.steps.experiment import Experiment
 from dagserve.steps.op import Op
 from dagserve.steps.pipeline import Pipeline
 from dagserve.steps.step import Options, Step
 from dagserve_ext.signature import Binder
-
-_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, str: object, bytes: object}
 
 
 @attrs.frozen(eq=False)
@@ -32,6 +27,7 @@ class Parameter:
     spec: TensorSpec | None = None
     required: bool = True
     by_position: bool = True
+    by_name: bool = True
     plain: type | None = None
     """The Python type of its value, or of the items in its lists, if it is annotated with one."""
     is_checked: bool = False
@@ -61,6 +57,15 @@ class _Key(Parameter):
 
     def value_of(self, tensor: Tensor) -> Any:
         return tensor.item() if tensor.size == 1 else tensor
+
+
+class _Items(Parameter):
+    """The items of an `each`, of no one type."""
+
+    def value_of(self, tensor: Tensor) -> Any:
+        if not tensor.ndim:  # A string would pass for its characters.
+            raise Fault(f"input {self.name!r} takes a list of items, but is a single value")
+        return tensor
 
 
 @attrs.frozen
@@ -94,7 +99,7 @@ def parameters_of(step: Step[..., Any]) -> Parameters:
         named[0] = _one_axis_more(named[0])
     if isinstance(step, Switch | Experiment):
         keys = [key for key in step.keys if key is not None] if isinstance(step, Switch) else []
-        kind = next((kind for kind in _SCALARS if keys and all(isinstance(key, kind) for key in keys)), None)
+        kind = next((kind for kind in SCALARS if keys and all(isinstance(key, kind) for key in keys)), None)
         key = _annotated("key", kind) if kind else _Key("key")
         named = [key, *(_agreed(each, index, inner) for index, each in enumerate(named))]
     return Parameters(named, inner[0].takes_any_name)
@@ -123,6 +128,7 @@ def _from_signature(signature: inspect.Signature | None, function: Any) -> Param
             _annotated(each.name, resolved(each.annotation, function)),
             required=each.default is each.empty,
             by_position=each.kind != each.KEYWORD_ONLY,
+            by_name=each.kind != each.POSITIONAL_ONLY,
         )
         for each in listed
         if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -130,48 +136,6 @@ def _from_signature(signature: inspect.Signature | None, function: Any) -> Param
     if not named and (signature is None or inspect.Parameter.VAR_POSITIONAL in kinds):
         named = [Parameter("input", required=signature is None)]
     return Parameters(named, inspect.Parameter.VAR_KEYWORD in kinds)
-
-
-def resolved(annotation: Any, function: Any) -> Any:
-    """An annotation given as text is looked up in its function's module. One that cannot be says nothing."""
-    if not isinstance(annotation, str):
-        return annotation
-    module = sys.modules.get(getattr(without_partials(function), "__module__", ""))
-    holder = types.SimpleNamespace(__annotations__={"": annotation})
-    try:
-        return typing.get_type_hints(holder, vars(module) if module else {}, include_extras=True)[""]
-    except Exception:
-        return None
-
-
-def read_annotation(annotation: Any, aliases: tuple[Any, ...] = ()) -> tuple[TensorSpec | None, type | None]:
-    """The tensor that an annotation stands for, and the Python type inside it if it is made of plain values."""
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
-    if type(alias := origin or annotation).__name__ == "TypeAliasType":  # As `NDArray` is, from NumPy 2.5.
-        try:
-            meaning = None if alias in aliases else alias.__value__[parts] if parts else alias.__value__
-        except (NameError, TypeError):
-            meaning = None
-        return read_annotation(meaning, (*aliases, alias))
-    if origin is typing.Annotated:
-        spec, plain = read_annotation(parts[0], aliases)
-        return next((each for each in parts[1:] if isinstance(each, TensorSpec)), spec), plain
-    if (
-        origin in (typing.Union, types.UnionType)
-        and len(others := [each for each in parts if each is not type(None)]) == 1
-    ):
-        return read_annotation(others[0], aliases)
-    if origin in (list, Sequence) and parts:
-        spec, plain = read_annotation(parts[0], aliases)
-        if spec and plain:
-            return TensorSpec(spec.dtype, (None, *(spec.shape or ()))), plain
-    if origin is np.ndarray and len(parts) == 2:
-        for scalar in typing.get_args(parts[1]):
-            if scalar in np.sctypeDict.values() and np.dtype(scalar).kind in "biuf":
-                return TensorSpec(scalar), None
-    if isinstance(annotation, type) and annotation in _SCALARS:
-        return TensorSpec(_SCALARS[annotation], ()), annotation
-    return None, None
 
 
 def _annotated(name: str, annotation: Any) -> Parameter:
@@ -205,13 +169,16 @@ def _parameter_at(node: NodeSpec, index: int) -> Parameter | None:
 
 def _one_axis_more(parameter: Parameter) -> Parameter:
     spec = parameter.spec
-    if spec is None or spec.shape is None:
+    if spec is None:
+        return _Items(parameter.name, by_position=parameter.by_position)
+    if spec.shape is None:
         return parameter
     return attrs.evolve(parameter, spec=TensorSpec(spec.dtype, (None, *spec.shape)))
 
 
 def _agreed(parameter: Parameter, index: int, branches: Sequence[Parameters]) -> Parameter:
     peers = [each.named[index] for each in branches if index < len(each.named)]
-    if [(each.spec, each.plain) for each in peers] == [(parameter.spec, parameter.plain)] * len(branches):
+    readings = [(type(each), each.spec, each.plain) for each in (parameter, *peers)]
+    if readings[1:] == readings[:1] * len(branches):
         return parameter
-    return Parameter(parameter.name, required=parameter.required, by_position=parameter.by_position)
+    return Parameter(parameter.name, None, parameter.required, parameter.by_position, parameter.by_name)

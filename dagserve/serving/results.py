@@ -9,7 +9,8 @@ import numpy as np
 
 from dagserve.backends.predictor import TensorSpec
 from dagserve.graph.spec import GraphSpec
-from dagserve.serving.parameters import declared, read_annotation, resolved
+from dagserve.serving.annotations import read_annotation, resolved
+from dagserve.serving.parameters import declared
 from dagserve.serving.tensors import Tensor, as_tensor
 from dagserve.steps.combinators import Each
 from dagserve.steps.experiment import Experiment

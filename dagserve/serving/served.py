@@ -1,65 +1,47 @@
 """A step under the name that clients know it by."""
 
+import abc
 from collections.abc import Mapping
 from typing import Any
 
-from dagserve.backends.choices import DEFAULT_SIGNATURE
-from dagserve.runtime.life import watch_stand_ins
 from dagserve.serving.endpoint import Endpoint
-from dagserve.serving.faults import Fault, Status
-from dagserve.steps.pipeline import Pipeline
 from dagserve.steps.step import Step
 from dagserve_ext.bindings import Bindings
 
+PLATFORM = "dagserve"
 
-class Served:
-    """Anything but a model has one version, 1, and one signature. Creating it starts the step."""
 
-    platform = "dagserve"
+class Served(abc.ABC):
+    """Creating one starts its step."""
+
+    name: str
+    step: Step[..., Any]
     bindings = Bindings()
     """When they change, it has to be described again."""
 
-    def __init__(self, name: str, step: Step[..., Any]) -> None:
-        self.name, self.step = name, step.start()
-        self.describe()
+    @property
+    def platform(self) -> str:
+        return PLATFORM
 
     @property
     def is_ready(self) -> bool:
         return not self.step._door.closed
 
     @property
+    @abc.abstractmethod
     def versions(self) -> list[int]:
         """Those that can be called now."""
-        return [Endpoint.version]
 
+    @abc.abstractmethod
     def signatures(self, version: int | None = None, label: str | None = None) -> Mapping[str, Endpoint]:
         """The first is the default. This loads nothing, whatever a client asks for."""
-        if label is not None:
-            raise Fault(f"{self.name!r} has no label {label!r}", Status.NOT_FOUND)
-        if version not in (None, Endpoint.version):
-            raise Fault(f"{self.name!r} has no version {version}; it serves {self.versions}", Status.NOT_FOUND)
-        return self._signatures
 
+    @abc.abstractmethod
     def endpoint(self, version: int | None = None, label: str | None = None, signature: str | None = None) -> Endpoint:
-        signatures = self.signatures(version, label)
-        endpoint = signatures.get(signature) if signature else next(iter(signatures.values()))
-        if endpoint is None:
-            raise Fault(
-                f"{self.name!r} has no signature {signature!r}; it has {list(signatures)}", Status.FAILED_PRECONDITION
-            )
-        return endpoint
+        """One of `signatures`, or a `Fault` that says what there is."""
 
-    def close(self) -> None:
+    def describe(self) -> None:  # noqa: B027
+        """Find its inputs and outputs again. This may load a model, or ask another server."""
+
+    def close(self) -> None:  # noqa: B027
         """Release what was started for serving alone. The step stays its owner's."""
-
-    def describe(self) -> None:
-        """This may load a model, or ask another server."""
-        watched, steps, seen = [watch_stand_ins()], [self.step], set()
-        for step in steps:
-            if step not in seen:
-                seen.add(step)
-                if isinstance(step, Pipeline):
-                    watched.append(step._trace().bindings)
-                steps += step._parts()
-        self._signatures = {DEFAULT_SIGNATURE: Endpoint(self.step)}
-        self.bindings = Bindings(others=watched)

@@ -1,6 +1,6 @@
 """A served `Model`, with all its signatures and versions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -10,8 +10,10 @@ from dagserve.models.model import Model
 from dagserve.models.offers import Offer, Signature
 from dagserve.serving.endpoint import PREDICT, Answer, Endpoint, Inference
 from dagserve.serving.faults import Fault, Status
+from dagserve.serving.formed_calls import Arguments
 from dagserve.serving.results import tensors_of
-from dagserve.serving.served import Served
+from dagserve.serving.served import PLATFORM, Served
+from dagserve.serving.served_step import StepEndpoint
 from dagserve.serving.tensors import as_tensor
 from dagserve.steps.step import Options, Step
 from dagserve_ext.routing import Address
@@ -28,14 +30,10 @@ class ModelEndpoint(Endpoint):
     def __init__(self, step: Step[..., Any], signature: Signature, number: int | None, is_default: bool) -> None:
         self.step, self.inputs, self.outputs = step, signature.inputs, signature.outputs
         self.signature, self.method, self.version = signature.name, signature.method or PREDICT, signature.version
-        self.tensor_names = signature.tensor_names
+        self.required, self.tensor_names = list(signature.inputs), signature.tensor_names
         self._addresses = [Address(number, None if is_default else signature.name, checks) for checks in (False, True)]
 
-    @property
-    def required(self) -> list[str]:
-        return list(self.inputs)
-
-    def arguments(self, inference: Inference) -> tuple[Sequence[Any], dict[str, Any]]:
+    def arguments(self, inference: Inference) -> Arguments:
         return (self._addresses[inference.checks_shapes], inference.inputs), {}
 
     def answer(self, result: Any) -> Answer:
@@ -50,14 +48,10 @@ class StandInEndpoint(Endpoint):
     """A model that a test has overridden. Inputs go by the model's names, which the stand-in need not know."""
 
     def __init__(self, step: Step[..., Any], like: Endpoint) -> None:
-        self.step, self.inputs, self.outputs, self._like = step, like.inputs, like.outputs, like
+        self.step, self.inputs, self.required, self.outputs = step, like.inputs, like.required, like.outputs
         self.signature, self.method, self.version = like.signature, like.method, like.version
 
-    @property
-    def required(self) -> list[str]:
-        return self._like.required
-
-    def arguments(self, inference: Inference) -> tuple[Sequence[Any], dict[str, Any]]:
+    def arguments(self, inference: Inference) -> Arguments:
         inputs = inference.inputs
         return (list(inputs.values()), {}) if len(inputs) == 1 else ((), inputs)
 
@@ -72,7 +66,7 @@ class _Menu:
     endpoints: Mapping[str, Endpoint]
     default: Endpoint | None
     causes: Mapping[str, str] = attrs.Factory(dict)
-    platform: str = Served.platform
+    platform: str = PLATFORM
 
 
 class ServedModel(Served):
@@ -84,7 +78,7 @@ class ServedModel(Served):
         self._menus()
 
     @property
-    def platform(self) -> str:  # type: ignore[override]
+    def platform(self) -> str:
         return self._menus()[None].platform
 
     @property
@@ -129,7 +123,7 @@ class ServedModel(Served):
                 menus = {number: self._describe_version(offer, number) for number, offer in offers.items()}
                 menus[None] = self._describe_version(next(iter(offers.values())), None)
             if stand_in:
-                like = next(iter(menus[None].endpoints.values())) if offers else Endpoint(stand_in)
+                like = next(iter(menus[None].endpoints.values())) if offers else StepEndpoint(stand_in)
                 menus = self._describe_stand_in(like)
             self._seen = offers, stand_in, menus
         return menus

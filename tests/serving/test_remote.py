@@ -276,7 +276,7 @@ def test_both_ends_limit_sizes(start):
 @pytest.mark.parametrize("batch", [None, 4])
 def test_a_deadline_reaches_the_server(remote, batch, monkeypatch):
     asked, apply = [], common.apply_parameters
-    monkeypatch.setattr(common, "apply_parameters", lambda it, given: (apply(it, given), asked.append(it.timeout)))
+    monkeypatch.setattr(common, "apply_parameters", lambda it, *given: (apply(it, *given), asked.append(it.timeout)))
     step = remote(same, batch=batch)
     assert step([1]) == step.options(timeout=1000)([1]) == [1]
     assert (asked[0], 990 < asked[1] <= 1000) == (None, True)

@@ -92,6 +92,33 @@ def test_combinators_take_a_key_and_their_first_steps_inputs(serve):
         assert tuple(infer(server, "test", key=key, x=2).values()) == experiment(key, 2)
 
 
+def test_each_takes_a_list_of_items_and_no_single_value(serve):
+    def floats(x: NDArray[np.float32]):
+        return x
+
+    each, either = ds.each(double), ds.switch({"many": ds.each(double), "one": double})
+    steps = {"each": each, "piped": ds.pipeline(lambda x: each(x)), "typed": ds.each(floats)}
+    server = serve(steps | {"keys": ds.each(ds.switch({1: lambda: 1, "ab": lambda: 2})), "either": either})
+    for name, x in ("each", 1), ("each", "ab"), ("piped", 1), ("typed", 1):
+        status, message = infer(server, name, x=x)
+        assert status == 400 and "of items" in message
+    assert infer(server, "keys", key=["ab"]) == {"output": [2]}
+    assert infer(server, "either", key="one", x=2) == {"output": 4}
+
+
+def test_an_input_that_goes_only_by_position_cannot_follow_a_gap(serve):
+    server = serve({"m": lambda a=1, b=2, /: a + b})
+    assert infer(server, "m", a=3) == {"output": 5}
+    assert infer(server, "m", b=3) == (400, "input 'b' goes by position, so it needs all the inputs before it")
+
+
+def test_bfloat16_names_the_package_that_it_needs(serve, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    body = {"inputs": [{"name": "x", "datatype": "BF16", "shape": [1], "data": [1]}]}
+    status, reply = fetch(serve({"m": same}), "/v2/models/m/infer", body)
+    assert status == 501 and "ml-dtypes" in reply["error"]
+
+
 @pytest.mark.parametrize(
     ("result", "outputs"),
     [
@@ -106,6 +133,16 @@ def test_combinators_take_a_key_and_their_first_steps_inputs(serve):
         ([Box(1, "a"), Box(2, "b")], {"size": [1, 2], "label": ["a", "b"]}),
         ({"boxes": [(1, 2), (3, 4)]}, {"boxes": [[1, 2], [3, 4]]}),
         ([("cat", 0.5), ("dog", 0.25)], {"output_0": ["cat", "dog"], "output_1": [0.5, 0.25]}),
+        ([enum.Enum("Pet", {"CAT": "cat"}, type=str).CAT, np.str_("a\0")], {"output": ["cat", "a\0"]}),
+        ([bytearray(b"ab"), bytearray(b"cd")], {"output": ["ab", "cd"]}),
+        (np.array([0, 255], np.uint8).view(bool), {"output": [False, True]}),
+        (np.zeros((2, 0), np.float16), {"output": [[], []]}),
+        (np.array([[np.inf, 1], [-np.inf, 2]], ">f2").T, {"output": [[np.inf, -np.inf], [1, 2]]}),
+        (10**30, "over 64 bits"),
+        ([np.int64(2**53 + 1), 0.5], "exactly"),
+        (np.array([2**63 + 1, -1], object), "exactly"),
+        ([np.ma.array([1, 2], mask=[0, 1])], "masked"),
+        ([1.0, np.ma.masked], "masked"),
         ([1, "a"], "only numbers or only strings"),
         (["a", None], "only numbers or only strings"),
         ([[1], [2, 3]], "makes no tensor"),

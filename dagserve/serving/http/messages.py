@@ -44,3 +44,5 @@ class Route:
     method: str
     handle: Handler
     is_public: bool = False
+    json_size: Callable[[Request], int] = lambda request: len(request.body)
+    """How much of a body is JSON, which takes far longer to decode than binary tensors."""

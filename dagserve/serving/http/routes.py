@@ -8,6 +8,7 @@ from dagserve.serving.faults import Fault, Status, fault_of
 from dagserve.serving.gateway import Gateway
 from dagserve.serving.http.inflating import inflate
 from dagserve.serving.http.messages import Request, Response, Route
+from dagserve.serving.http.side_loop import SideLoop
 from dagserve.serving.oip import rest as oip
 from dagserve.serving.tfs import rest as tfs
 
@@ -25,6 +26,7 @@ class Routes:
     def __init__(self, gateway: Gateway) -> None:
         self.gateway, self.budget, self.replies = gateway, gateway.budget, gateway.replies
         self.max_request_bytes = min(gateway.limits.max_request_bytes, sys.maxsize)
+        self.side_loop = SideLoop()
         self._find = functools.lru_cache(_REMEMBERED_PATHS)(functools.partial(_find, gateway))
 
     def admit(self, request: Request) -> Route:

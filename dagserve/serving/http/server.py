@@ -35,7 +35,7 @@ class HttpServer:
 
     def _run(self, started: Future[None]) -> None:
         try:
-            with shorter_turns():
+            with shorter_turns(), contextlib.closing(self._routes.side_loop):
                 uvloop.run(self._serve(started))
         except BaseException as error:
             if started.done():

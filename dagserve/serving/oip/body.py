@@ -12,12 +12,18 @@ from dagserve_ext.json_writer import dump
 HEADER_LENGTH = b"inference-header-content-length"
 
 
+def json_size(body: Buffer, header_length: bytes | None) -> int:
+    if header_length is None:
+        return len(body)
+    if not header_length.isdigit() or len(header_length) > 19 or int(header_length) > len(body):
+        raise Fault(f"Inference-Header-Content-Length must be a number from 0 to the body's {len(body)} bytes")
+    return int(header_length)
+
+
 def split_body(body: Buffer, header_length: bytes | None, limits: Limits) -> tuple[dict[str, Any], Buffer]:
     if header_length is None:
         return parse_object(body, limits, ("data",)), b""
-    if not header_length.isdigit() or len(header_length) > 19 or int(header_length) > len(body):
-        raise Fault(f"Inference-Header-Content-Length must be a number from 0 to the body's {len(body)} bytes")
-    whole, length = memoryview(body), int(header_length)
+    whole, length = memoryview(body), json_size(body, header_length)
     return parse_object(whole[:length], limits, ("data",)), whole[length:]
 
 

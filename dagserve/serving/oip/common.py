@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import math
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from dagserve.serving import forms
 from dagserve.serving.endpoint import Endpoint, Inference
 from dagserve.serving.faults import Fault
 from dagserve.serving.gateway import Gateway
+from dagserve.serving.limits import Limits
 from dagserve.serving.served import Served
 from dagserve_ext.oip_entries import refuse_unsupported
 from dagserve_ext.wire_tensors import datatype_of
@@ -84,8 +86,8 @@ def repository_index(gateway: Gateway) -> list[dict[str, str]]:
     ]
 
 
-def apply_parameters(inference: Inference, parameters: Mapping[str, Any]) -> None:
-    """`timeout` is in microseconds. A `priority` of 1 goes first, then 2, and 0, which is the default, last."""
+def apply_parameters(inference: Inference, parameters: Mapping[str, Any], limits: Limits) -> None:
+    """The inputs have been read. `timeout` is in microseconds. A `priority` of 1 goes first, then 2, and 0 last."""
     refuse_unsupported(parameters)
     if microseconds := _count(parameters, "timeout"):
         seconds = microseconds / 1e6
@@ -94,7 +96,8 @@ def apply_parameters(inference: Inference, parameters: Mapping[str, Any]) -> Non
         inference.priority = 1 / priority
     if forms.PRIORITY in parameters:
         inference.priority = _number(parameters, forms.PRIORITY)
-    inference.form = parameters.get(forms.FORM)
+    if (form := parameters.get(forms.FORM)) is not None:
+        inference.formed = forms.unpack(form, inference.inputs, limits)
 
 
 def _number(parameters: Mapping[str, Any], name: str) -> float:
@@ -107,5 +110,5 @@ def _number(parameters: Mapping[str, Any], name: str) -> float:
 def _count(parameters: Mapping[str, Any], name: str) -> int:
     value = parameters.get(name, 0)
     if type(value) is not int or not 0 <= value < 2**64:
-        raise Fault(f"the parameter {name!r} must be a whole number from 0 up, not {value!r}")
+        raise Fault(f"the parameter {name!r} must be a whole number from 0 up, not {reprlib.repr(value)}")
     return value

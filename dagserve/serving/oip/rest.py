@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -13,7 +14,7 @@ from dagserve.serving.forms import FORM
 from dagserve.serving.gateway import Gateway, version_number
 from dagserve.serving.http.messages import Request, Response, Route
 from dagserve.serving.oip import common
-from dagserve.serving.oip.body import HEADER_LENGTH, join_body, split_body
+from dagserve.serving.oip.body import HEADER_LENGTH, join_body, json_size, split_body
 from dagserve.serving.served import Served
 from dagserve.serving.tensors import STRINGS, Buffer, Tensor, as_tensor
 from dagserve_ext.oip_entries import named_entries, parameters_in, read_tensors, write_tensor
@@ -29,7 +30,7 @@ def route(gateway: Gateway, path: str) -> Route | None:
         name, version, action = match.groups()
         handle = {"infer": _infer, "ready": _model_ready, "config": _config, None: _metadata}[action]
         bound = functools.partial(handle, gateway, gateway.find(unquote(name)), version_number(version))
-        return Route("POST" if action == "infer" else "GET", bound)
+        return Route("POST", bound, json_size=_json_size) if action == "infer" else Route("GET", bound)
     if path in _SERVER_ROUTES:
         method, answer = _SERVER_ROUTES[path]
         return Route(method, functools.partial(answer, gateway), is_public="/health/" in path)
@@ -81,7 +82,7 @@ async def _infer(gateway: Gateway, served: Served, version: int | None, request:
     content = _decode(gateway, request, inference)
     parameters = parameters_in(content)
     if parameters:
-        common.apply_parameters(inference, parameters)
+        common.apply_parameters(inference, parameters, gateway.limits)
     is_binary = _flag(parameters, "binary_data_output", False)
     wanted = {}
     if content.get("outputs") is not None:
@@ -107,6 +108,10 @@ async def _infer(gateway: Gateway, served: Served, version: int | None, request:
     ]
     parts, headers = join_body(reply, blobs)
     return Response(parts, 200, headers)
+
+
+def _json_size(request: Request) -> int:
+    return json_size(request.body, request.headers.get(HEADER_LENGTH))
 
 
 def _decode(gateway: Gateway, request: Request, inference: Inference) -> dict[str, Any]:
@@ -138,5 +143,5 @@ def _read_raw(endpoint: Endpoint, body: Buffer) -> dict[str, Tensor]:
 def _flag(parameters: Mapping[str, Any], name: str, default: bool) -> bool:
     value = parameters.get(name, default)
     if type(value) is not bool:
-        raise Fault(f"the parameter {name!r} must be true or false, not {value!r}")
+        raise Fault(f"the parameter {name!r} must be true or false, not {reprlib.repr(value)}")
     return value

@@ -28,8 +28,6 @@ def _infer(gateway: Gateway, data: bytes, is_streamed: bool = False) -> Work:
     request, raws = parse_apart(messages.ModelInferRequest, data, RAW_INPUTS, gateway.limits)
     served, identifier = gateway.find(request.model_name), request.id
     inference = Inference(served.endpoint(version_number(request.model_version)), {})
-    if request.parameters:
-        common.apply_parameters(inference, read_parameters(request))
     if max(len(request.inputs), len(request.outputs)) > _MOST_TENSORS:
         raise Fault(f"a request may name at most {_MOST_TENSORS} inputs, and as many outputs")
     for entry in (*request.inputs, *request.outputs):
@@ -37,6 +35,8 @@ def _infer(gateway: Gateway, data: bytes, is_streamed: bool = False) -> Work:
             refuse_unsupported(read_parameters(entry))
     inference.wanted = [entry.name for entry in request.outputs]
     inference.inputs = read_tensors(request.inputs, raws)
+    if request.parameters:
+        common.apply_parameters(inference, read_parameters(request), gateway.limits)
 
     def encode(answer: Answer) -> bytes:
         response = messages.ModelInferResponse(
