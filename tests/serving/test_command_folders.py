@@ -2,9 +2,12 @@ import re
 from pathlib import Path
 
 import pytest
+from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import dagserve as ds
 from dagserve.cli import main
+from dagserve.serving.repository.configs import IGNORED, SCHEMA
 from tests.live.support import X, adder, versions
 from tests.models.builders import DENSE_ANSWER, ROWS, dense_saved_model, frozen
 from tests.serving.commands import declared, write
@@ -100,6 +103,9 @@ def test_what_a_config_asks_for(config, flags, expected):
         ('backend: "onnxruntime"', "has no model.onnx"),
         ('backend: "onnxruntime" version_policy { specific {} }', "config.pbtxt names no version"),
         ("max_batch_size: many", "config.pbtxt: 1:17"),
+        ("version_polcy { all {} }", "line 1 has the unknown field version_polcy; did you mean version_policy"),
+        ("input [{ name: 'a}' }, # b {\n < nme: 'c' >]", "line 2 has the unknown field nme; did you mean name"),
+        ("optimization { a { b: 1 } } version_policy { latest { versions: 2 } }", "unknown field versions"),
     ],
 )
 def test_what_would_answer_differently_is_refused(config, cause, capsys):
@@ -130,6 +136,17 @@ def test_tensorflow_servings_list_of_models(serve):
         for path in ("first", "first/labels/stable", "second")
     ]
     assert replies == [2, 1, 3]
+
+
+def test_every_field_of_the_real_servers_is_read_or_ignored_on_purpose():
+    pairs = [
+        (SCHEMA.Triton.DESCRIPTOR, ModelConfig.DESCRIPTOR),
+        (SCHEMA.Server.DESCRIPTOR, ModelServerConfig.DESCRIPTOR),
+    ]
+    for ours, theirs in pairs:
+        assert {*theirs.fields_by_name} <= {*ours.fields_by_name, *IGNORED.get(ours.name, "").split()}
+        inner = [each for each in ours.fields if each.message_type and each.message_type.name != "Anything"]
+        pairs += [(each.message_type, theirs.fields_by_name[each.name].message_type) for each in inner]
 
 
 def test_one_model_is_told_from_a_folder_of_them():

@@ -1,5 +1,6 @@
 """The parts of the two servers' configuration files that matter here. Both are text protobufs."""
 
+import difflib
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ _text_format = import_extra("google.protobuf.text_format", "serve")
 
 from dagserve.serving.rpc.schema import Message, Schema  # noqa: E402
 
-_LIST_WITHOUT_COLON = re.compile(r"""("(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|#.*)|(?<=\w)(?=(?:\s|#.*+)*+\[)""")
+_STRING_OR_COMMENT = r""""(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'|#.*"""
+_LIST_WITHOUT_COLON = re.compile(rf"({_STRING_OR_COMMENT})|(?<=\w)(?=(?:\s|#.*+)*+\[)")
+_NAME_OR_BRACE = re.compile(rf"{_STRING_OR_COMMENT}|\b(\w++)(?=(?:\s|#.*+)*+[:{{<\[])|([{{<])|([}}>])")
 # Text names its fields, so these numbers mean nothing.
 SCHEMA = Schema(
     "dagserve.repository",
@@ -40,15 +43,49 @@ SCHEMA = Schema(
     },
     {"Kind": {"KIND_AUTO": 0, "KIND_GPU": 1, "KIND_CPU": 2, "KIND_MODEL": 3}},
 )
+# By message, the servers' other fields. They change no answer, or have nothing like them here.
+IGNORED = {
+    "Server": "custom_model_config",
+    "Model": "model_type model_platform logging_config",
+    "Triton": "name optimization metric_tags model_warmup model_operations response_cache model_metrics",
+    "Tensor": "data_type format label_filename",
+    "Batching": """preferred_batch_size preserve_ordering priority_levels default_priority_level default_queue_policy
+        priority_queue_policy""",
+    "Instances": "name rate_limiter secondary_devices profile host_policy",
+}
 
 
 def read_text_message(path: Path, message: Message) -> Message:
     # Protobuf skips a list of unknown messages only after a colon, which Triton's files mostly leave out.
     text = _LIST_WITHOUT_COLON.sub(lambda found: found[1] or ":", decode_text(path.read_bytes()))
     try:
-        return _text_format.Parse(text, message, allow_unknown_field=True)
+        _text_format.Parse(text, message, allow_unknown_field=True)
     except (_text_format.ParseError, RecursionError) as cause:
         raise ModelError(f"cannot read {path}: {cause}") from None
+    _refuse_unknown_fields(path, text, message.DESCRIPTOR)
+    return message
+
+
+def _refuse_unknown_fields(path: Path, text: str, root: Any) -> None:
+    """Protobuf skips all or none of them, and a misspelt version policy would serve the wrong version."""
+    inside, about_to_open = [root], None  # Descriptors, or None for a message whose content is of no concern.
+    for token in _NAME_OR_BRACE.finditer(text):
+        name, opens, closes = token.groups()
+        if opens:
+            inside.append(about_to_open)
+        elif closes:
+            about_to_open = inside.pop()  # The next in a list is of the same type.
+        elif name:
+            kind, about_to_open = inside[-1], None
+            if kind is None or kind.name == "Anything":
+                continue
+            known = [*kind.fields_by_name, *IGNORED.get(kind.name, "").split()]
+            if name in kind.fields_by_name:
+                about_to_open = kind.fields_by_name[name].message_type
+            elif name not in known:
+                line = text.count("\n", 0, token.start()) + 1
+                advice = "".join(f"; did you mean {each}?" for each in difflib.get_close_matches(name, known, 1))
+                raise ModelError(f"cannot read {path}: line {line} has the unknown field {name}{advice}")
 
 
 def version_settings(path: Path, policy: Message) -> dict[str, Any]:
