@@ -17,6 +17,7 @@ from dagserve.runtime.batch import Batch
 from dagserve.runtime.placement import Placement, Pool
 from dagserve.runtime.replicas import Replicas
 from dagserve.runtime.service import Service
+from dagserve.runtime.workers.agreement import Record
 from dagserve.steps.op import OpSettings
 from dagserve_ext.calls import Runner
 from dagserve_ext.counters import Counters
@@ -40,6 +41,8 @@ class VersionBuilder:
     counters: Counters
     placement: Placement
     options: ModelOptions
+    record: Record | None
+    """In a worker, where to note the first version."""
     is_resident: bool = False
     """Whether versions leave their results on a GPU. The first decides, since pipelines are compiled for it."""
     _first_number: int | None = None
@@ -73,13 +76,20 @@ class VersionBuilder:
 
     def _load(self, candidate: Candidate, service: Service, fit: "Fit") -> tuple["Hosted | None", LoadedModel]:
         if not runs_elsewhere(self.settings):
-            replicas = self.settings.replicas or len(self.options.device) or 1
-            return None, self._run(functools.partial(candidate.load, replicas), candidate)
+            return None, self._run(functools.partial(self._load_here, candidate), candidate)
         from dagserve.models.elsewhere import host_model
 
         if candidate.number is None and candidate.live.pinned is None:
             candidate.number = self._first_number
         return host_model(service, self.name, self.settings, self.options, candidate, fit, self._digests)
+
+    def _load_here(self, candidate: Candidate) -> LoadedModel:
+        replicas = self.settings.replicas or len(self.options.device) or 1
+        if self.record is None or not candidate.is_first:
+            return candidate.load(replicas)
+        from dagserve.models.elsewhere import load_on_record
+
+        return load_on_record(self.record, self.name, self.options, candidate, replicas)
 
     def _route(
         self,

@@ -1,4 +1,7 @@
-"""A model that only an executor's workers load. One of them describes it to the process that fuses its calls."""
+"""Models that an executor's workers load, and which must be the same in them all.
+
+If the model itself has the executor, one worker describes it to the process that fuses its calls.
+"""
 
 import contextlib
 import functools
@@ -22,6 +25,7 @@ from dagserve.models.storage.sealing import read_key
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.devices import gpus_among
 from dagserve.runtime.service import Service
+from dagserve.runtime.workers.agreement import Record, Weights
 from dagserve.runtime.workers.hosting import Hosted
 from dagserve.steps.op import OpSettings
 from dagserve_ext.signature import Binder
@@ -57,6 +61,19 @@ def host_model(
     return hosted, LoadedModel.of([portrait], contextlib.ExitStack())
 
 
+def load_on_record(
+    record: Record, name: str, options: ModelOptions, candidate: Candidate, replicas: int
+) -> LoadedModel:
+    """For a model inside an op, in one of the op's workers."""
+    loaded, content = _load_and_digest(candidate, replicas)
+    live = candidate.live
+    place = options.label if live.url is None else live.url.identity(live.storage_options)
+    source = place, live.pinned, live.filename, *map(str, options.companions)
+    if content:
+        record.setdefault(source, Weights(name, candidate.number, content))
+    return loaded
+
+
 class _Portrait(Predictor):
     """All that is read of a predictor, without its weights."""
 
@@ -84,9 +101,8 @@ class _InWorker:
     ) -> None:
         candidate = best_candidate(options, live if number is None else attrs.evolve(live, version=number))
         candidate.all_signatures = all_signatures
-        self._digest = b""
-        self._loaded = loaded = candidate.load(1, functools.partial(self._same_files, options, expected))
-        self._number = candidate.number
+        loaded, self._digest = _load_and_digest(candidate, 1, expected)
+        self._loaded, self._number = loaded, candidate.number
         try:
             if loaded.on_device:
                 raise _has_gpu(name)
@@ -95,18 +111,6 @@ class _InWorker:
         except BaseException:
             loaded.close()
             raise
-
-    @contextlib.contextmanager
-    def _same_files(self, options: ModelOptions, expected: bytes | None, path: Path) -> Iterator[None]:
-        """By their content, since each machine may have a copy of its own."""
-        paths = [] if isinstance(options.backend, Predictor) else [path, *options.companions]
-        files = _files_of(paths)
-        self._digest = hashlib.sha256("".join(map(digest, files)).encode()).digest()
-        if expected not in (None, self._digest):
-            raise ModelError("its files differ from those that it started with; close it and start it again")
-        yield
-        if files != _files_of(paths):
-            raise ModelError("its files changed while it loaded")
 
     def __call__(self, *arrays: Any, signature: str | None = None, describe: bool = False) -> Any:
         if describe:
@@ -118,6 +122,25 @@ class _InWorker:
 
     def close(self) -> None:
         self._loaded.close()
+
+
+def _load_and_digest(candidate: Candidate, replicas: int, expected: bytes | None = None) -> tuple[LoadedModel, bytes]:
+    """The digest is of the files' content, since each machine may have a copy of its own. A live model has none."""
+    content = b""
+
+    @contextlib.contextmanager
+    def guard(path: Path) -> Iterator[None]:
+        nonlocal content
+        paths = [path, *candidate.options.companions]
+        files = _files_of(paths)
+        content = hashlib.sha256("".join(map(digest, files)).encode()).digest()
+        if expected not in (None, content):
+            raise ModelError("its files differ from those that it started with; close it and start it again")
+        yield
+        if files != _files_of(paths):
+            raise ModelError("its files changed while it loaded")
+
+    return candidate.load(replicas, guard), content
 
 
 def _files_of(paths: list[Path]) -> dict[Path, FileStamp]:

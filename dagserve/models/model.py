@@ -20,6 +20,7 @@ from dagserve.runtime.batch import Batch
 from dagserve.runtime.devices import with_download
 from dagserve.runtime.placement import Placement, Pool
 from dagserve.runtime.service import Service
+from dagserve.runtime.workers.agreement import record_for
 from dagserve.steps.op import OpSettings
 from dagserve.steps.step import Step
 
@@ -161,7 +162,8 @@ class Model(Step[..., Any]):
         options, batch = self.load_options, self.settings.batch
         if batch is not None and options.max_rows is None:
             options = attrs.evolve(options, max_rows=batch.limit)
-        builder = VersionBuilder(self.name, self.settings, self._door.overall, placement, options)
+        record = None if self.live_options.watch else record_for(self)  # A watched model is meant to change.
+        builder = VersionBuilder(self.name, self.settings, self._door.overall, placement, options, record)
         # Workers read the source themselves, so it need not be on this machine unless its versions are to be listed.
         is_unread = runs_elsewhere(self.settings) and self.live_options.serve_versions == 1
         store = ObjectStore(options.source, options.label) if is_unread else None

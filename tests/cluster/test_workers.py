@@ -136,14 +136,15 @@ def test_a_model_loads_once_in_every_worker_and_never_here(pool, board, tmp_path
     assert board.posters("built") == board.posters("closed") == sorted(set(board.posters("here")) - {os.getpid()})
 
 
-def test_a_worker_that_loads_later_takes_the_same_version(pool, board, tmp_path):
-    def publish(number):
-        (tmp_path / "versions" / str(number)).mkdir(parents=True)
-        (tmp_path / "versions" / str(number) / "factor").write_text(str(number))
+def publish(folder, number, factor=None):
+    (folder / "versions" / str(number)).mkdir(parents=True, exist_ok=True)
+    (folder / "versions" / str(number) / "factor").write_text(str(factor or number))
+    return folder / "versions"
 
-    publish(1)
-    with ds.Model(tmp_path / "versions", backend=functools.partial(Scaler, board=board, parties=2), pool=pool) as model:
-        publish(2)
+
+def test_a_worker_that_loads_later_takes_the_same_version(pool, board, tmp_path):
+    with ds.Model(publish(tmp_path, 1), backend=functools.partial(Scaler, board=board, parties=2), pool=pool) as model:
+        publish(tmp_path, 2)
         assert ({answer["y"][0] for answer in model.map([[1]] * 8)}, model.version) == ({1}, 1)
 
 
@@ -156,6 +157,55 @@ def test_a_worker_that_loads_later_refuses_files_that_were_overwritten(pool, boa
         assert {future.result()["y"][0] for future in futures if not future.exception(PATIENCE)} <= {3}
         model.close()
         assert model.start()([1])["y"] == 4
+
+
+def answers_after(change, step, board):
+    """One worker answers before `change`. Afterwards each call waits until the other one has come too."""
+    (first,) = step(None)["y"]
+    change()
+    futures = [step.submit(board) for _ in range(8)]
+    return {first} | {str(error) if (error := each.exception(PATIENCE)) else each.result()["y"][0] for each in futures}
+
+
+def once_both_are_here(board):
+    if board is not None:
+        board.meet(2)
+    return [1]
+
+
+def in_a_pipeline(declare):
+    return chain(once_both_are_here, declare())
+
+
+def in_a_batch(declare):
+    model = declare()
+    return chain(once_both_are_here, ds.op(lambda x: model(x), batch=2))
+
+
+def in_a_class(declare):
+    class Holder:
+        def __init__(self):
+            self.model = declare()
+
+        def __call__(self, board):
+            return self.model(once_both_are_here(board))
+
+    return Holder
+
+
+@pytest.mark.parametrize(
+    ("holder", "version", "cause"),
+    [(in_a_pipeline, 2, "version 2"), *((each, 1, "other files") for each in (in_a_pipeline, in_a_batch, in_a_class))],
+)
+def test_workers_never_answer_from_different_models_inside_an_op(pool, board, tmp_path, holder, version, cause):
+    declare = functools.partial(
+        ds.Model, publish(tmp_path, 1), backend=functools.partial(Scaler, board=Board(tmp_path))
+    )
+    with ds.op(holder(declare), pool=pool) as step:
+        (refusal,) = answers_after(lambda: publish(tmp_path, version, 5), step, board) - {1}
+        assert cause in str(refusal)
+        step.close()
+        assert step.start()(None)["y"] == 5
 
 
 def test_tuning_leaves_the_number_of_calls_to_the_workers(processes, board, tmp_path):

@@ -16,6 +16,7 @@ from dagserve.runtime.deadline import Deadline
 from dagserve.runtime.placement import Placement
 from dagserve.runtime.replicas import Replicas, close_instance
 from dagserve.runtime.service import Service
+from dagserve.runtime.workers.agreement import Record, disagreement
 from dagserve.runtime.workers.pickling import Code, pack, pack_code
 from dagserve.runtime.workers.pools import OtherProcesses, Workers
 from dagserve.runtime.workers.residents import Order, Reply, Resident, Terms
@@ -50,6 +51,7 @@ class Hosted:
         self._packing = threading.RLock()
         self._marks: dict[str, object] = {}
         self._holders: set[int] = set()
+        self._agreed: Record = {}
         self._is_closed = False
         self._courier = _Courier(self, self._workers) if isinstance(self._workers, OtherProcesses) else None
         if self._courier is not None:
@@ -149,7 +151,8 @@ class Hosted:
         if not isinstance(result, Reply):
             return result, None
         self.note_reply(result)
-        return result.open()
+        refusal = disagreement(self._agreed, result.record)
+        return result.open() if refusal is None else (None, refusal)
 
     def _close(self, deadline: Deadline) -> None:
         self._is_closed = True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 
 from dagserve.errors import Closed, Error, logger
+from dagserve.runtime.workers.agreement import Record, current_record, put_on
 from dagserve.runtime.workers.pickling import Parcel, pack, unpack
 from dagserve_ext.calls import add_note
 
@@ -89,6 +90,7 @@ class _Guest(Resident):
         super().__init__(terms)
         self.function: Any = None
         self.classes: list[type] = []
+        self.record: Record = {}
         self.leave = Finalize(None, self.close, exitpriority=0)  # Forked workers skip `atexit`.
         self._unpacking = threading.Lock()
 
@@ -100,6 +102,7 @@ class _Guest(Resident):
                 except Exception as error:
                     add_note(error, f"while a worker unpickled {self._name!r}; it must have the modules that it uses")
                     raise
+                put_on(self.record, self._owned)
             return self.function is not None
 
 
@@ -120,6 +123,7 @@ class Reply:
     released: Collection[str]
     outcome: Parcel | None = None
     traceback: str | None = None
+    record: Record = attrs.Factory(dict)
 
     @property
     def lacks_code(self) -> bool:
@@ -159,8 +163,11 @@ class Order:
         release(self.closed)
         reply = Reply(os.getpid(), self.closed)
         known: list[type] = []
+        record: Record = {}
+        outer_record = current_record.get()
         try:
             guest = self._guest()
+            current_record.set(record := guest.record)
             if not guest.has_arrived(self.code):
                 return reply
             (args, kwargs), classes, _ = unpack(self.arguments, guest.classes)
@@ -170,6 +177,9 @@ class Order:
             reply.traceback = "".join(traceback.format_exception(error)).rstrip()
             with contextlib.suppress(Exception):
                 reply.outcome = pack(error, known, self.main_by_name).detached()
+        finally:
+            current_record.set(outer_record)
+        reply.record = record.copy()
         return reply
 
     def _guest(self) -> _Guest:
