@@ -51,6 +51,16 @@ class Last(bytes):
     pass
 
 
+class Stale(Last):
+    """The connection is closed once the next request has come, which stays unread."""
+
+    says_goodbye = True
+
+
+class Reset(Stale):
+    says_goodbye = False
+
+
 class _Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -65,6 +75,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.server.requests.append((self.path, self.headers))
         self.wfile.write(data)
         self.close_connection = isinstance(data, Last)
+        if isinstance(data, Stale):
+            self.connection.recv(1, socket.MSG_PEEK)
+            if not data.says_goodbye:
+                socket.close(self.connection.detach())
 
 
 @contextlib.contextmanager

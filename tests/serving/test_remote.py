@@ -362,6 +362,19 @@ def test_a_server_that_stops_loses_no_call_and_is_used_again_later(start, scheme
             step.close()
 
 
+def test_a_call_that_a_server_cuts_short_does_not_run_on_another(start):
+    hold = Hold()
+    first, second = start(lambda x: hold(x) if x else "a"), start(lambda x: "b")
+    with ds.Remote([first.address, second.address], "step") as step:
+        eventually(lambda: step(0) == "a")
+        eventually(lambda: step(0) == "b")
+        cut = hold.occupy(step, 1)
+        first.close(0)
+        assert "may have run" in str(cut.exception(PATIENCE))
+        assert step(0) == "b"
+        hold.finish([])
+
+
 def test_a_restart_of_the_only_server_goes_unnoticed(start):
     server = start(same)
     with ds.Remote(server.address, "step") as step:

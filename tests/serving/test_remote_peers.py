@@ -10,8 +10,9 @@ import pytest
 
 import dagserve as ds
 from dagserve.serving.oip.messages import SERVICE, messages
+from dagserve.serving.remote import connections
 from tests.core.support import PATIENCE, SOON, assert_same, eventually, outcomes, rows
-from tests.serving.scripted import Last, Scripted, echo, forgetful_proxy, reply
+from tests.serving.scripted import Last, Reset, Scripted, Stale, echo, forgetful_proxy, reply
 
 ONE = json.dumps({"outputs": [{"name": "y", "datatype": "FP32", "shape": [1], "data": [1]}]}).encode()
 
@@ -60,11 +61,31 @@ def test_every_framing_of_a_reply_is_read(data):
         assert [step([0]).tolist() for _ in range(5)] == [[1]] * 5
 
 
-def test_a_kept_connection_that_is_closed_under_a_request_is_no_error():
-    answers = iter([reply(ONE), Last(), reply(ONE)])
+@pytest.mark.parametrize(
+    "answers",
+    [[Stale(reply(ONE))], [Reset(reply(ONE))], [reply(ONE), Last(reply(b"", 408))]],
+    ids=["closed", "reset", "408"],
+)
+def test_a_kept_connection_that_is_closed_with_the_request_unread_is_no_error(answers, monkeypatch):
+    monkeypatch.setattr(connections, "_LATEST_RESET", PATIENCE)
+    monkeypatch.setattr(connections, "_RESET_AFTER_EOF", 1)
+    answers = iter([*answers, reply(ONE)])
     with Scripted(lambda body: next(answers)) as server, ds.Remote(server.url, "step") as step:
         assert [step([0]).tolist() for _ in range(2)] == [[1], [1]]
         assert len(server.connections) == 2
+
+
+@pytest.mark.parametrize("ending", [Last(), Last(reply(ONE)[:-5]), reply(b"", 502)], ids=["silence", "half", "502"])
+def test_a_call_that_may_have_run_is_sent_again_only_if_that_is_allowed(ending):
+    def outcome(**settings):
+        answers = iter([ending, reply(ONE)])
+        one, other = (Scripted(lambda body: next(answers)) for _ in range(2))
+        with one, other, ds.Remote([one.url, other.url], "step", **settings) as step:
+            return step.submit([0]).exception(PATIENCE), len(one.posts + other.posts)
+
+    error, sent = outcome()
+    assert (type(error), "may have run" in str(error), sent) == (ds.Error, True, 1)
+    assert outcome(retries=1) == outcome(batch=2) == (None, 2)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +153,7 @@ def test_a_redirect_is_not_followed():
 
 
 def test_a_server_that_dies_in_a_reply_or_freezes_is_passed_over():
-    with Scripted() as sound, Scripted() as broken, ds.Remote([sound.url, broken.url], "step") as step:
+    with Scripted() as sound, Scripted() as broken, ds.Remote([sound.url, broken.url], "step", retries=1) as step:
         broken.infer = lambda body: Last(reply(ONE)[:-5])
         eventually(lambda: step([7]).tolist() == [7] and broken.posts)
         broken.infer = echo

@@ -13,13 +13,14 @@ from dagserve.errors import Error, InputError, Overloaded, logger
 from dagserve.serving import forms
 from dagserve.serving.faults import Fault
 from dagserve.serving.remote.alarm import Alarm
-from dagserve.serving.remote.link import Busy, Description, Link, Unavailable
+from dagserve.serving.remote.link import Busy, Description, Link, Lost, Unavailable
 from dagserve.serving.remote.rest import RestLink
 from dagserve.serving.remote.target import Address, Target
 from dagserve.serving.remote.values import request_for, result_of
 
 _FIRST_REST, _LONGEST_REST = 0.1, 5.0
 _SLACK = 0.05  # The scheduler ends a call at its deadline. The timer here is for a batch, which nobody can cancel.
+_NOT_REPEATED = "It may have run, so it was not sent again; if it is safe to repeat, set retries="
 
 
 @attrs.define
@@ -57,8 +58,10 @@ class _Server:
 
 
 class Balancer:
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    """`may_repeat` is whether a call may be sent again after a server may have begun it."""
+
+    def __init__(self, target: Target, may_repeat: bool) -> None:
+        self._target, self._may_repeat = target, may_repeat
         self._servers = [_Server(address, _link_to(address, target)) for address in target.urls]
         self._turns = itertools.count(1)
         self._alarm = Alarm()
@@ -75,10 +78,13 @@ class Balancer:
                     return await self._call(server, terms, args, kwargs)
                 except Unavailable as problem:
                     server.set_aside(problem)
-                    problems[server] = server.problem or problem
                     if not isinstance(problem, Busy):
                         server.description = None  # What comes back may be another program.
-                untried.remove(server)
+                    if isinstance(problem, Lost) and not self._may_repeat:
+                        raise Error(f"the call to {server.address} was lost: {problem}. {_NOT_REPEATED}") from None
+                    if server in problems or not isinstance(problem, Lost):  # Only its connection may be at fault.
+                        untried.remove(server)
+                    problems[server] = server.problem or problem
         except asyncio.CancelledError:
             if time.monotonic() < due:
                 raise

@@ -8,7 +8,9 @@ import contextlib
 import contextvars
 import socket
 import ssl
+import time
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import cast
 
 import attrs
@@ -16,13 +18,15 @@ import httptools
 
 from dagserve.errors import Error
 from dagserve.serving.faults import Fault
-from dagserve.serving.remote.link import Unavailable
+from dagserve.serving.remote.link import Lost, Unavailable
 from dagserve.serving.remote.target import Address, Target
 from dagserve.serving.tensors import Buffer
 from dagserve_ext.http_exchange import SMALL_BODY, ending_aligned
 
 _MAX_HEAD_BYTES = 2**16
-_LONGEST_IDLE = 30.0  # Firewalls forget a quiet connection without telling either end.
+_LONGEST_IDLE = 4.0  # Many servers close a quiet connection after 5 s, and a request could cross with that.
+_LATEST_RESET = 1.0  # One that comes later may be from a gateway that lost patience with a running call.
+_RESET_AFTER_EOF = 0.25  # How long to wait for one once the server has ended its side.
 
 
 @attrs.define
@@ -32,8 +36,11 @@ class Reply:
     body: Buffer
 
 
-class _Unanswered(Unavailable):
-    """The connection ended before the first byte of a reply."""
+class _Unread(Unavailable):
+    """A server shows it with a 408, or by resetting the connection. One that has read the request just ends it."""
+
+    def __init__(self, message: str = "it closed the connection without reading the request") -> None:
+        super().__init__(message)
 
 
 class Connections:
@@ -53,10 +60,12 @@ class Connections:
             connection = kept or await self._connect(loop)
             try:
                 reply = await connection.send(parts, loop)
+                if reply.status == HTTPStatus.REQUEST_TIMEOUT and kept is not None:
+                    raise _Unread
                 break
             except BaseException as error:
                 connection.abort()
-                if kept is None or not isinstance(error, _Unanswered):
+                if kept is None or not isinstance(error, _Unread):
                     raise
                 kept = None  # The server may have been closing it just then.
         if connection.is_reusable() and not self._is_closed:
@@ -101,6 +110,7 @@ class _Connection(asyncio.BufferedProtocol):
     def __init__(self, idle: "dict[_Connection, float]", scratch: memoryview, target: Target) -> None:
         self._idle, self._scratch, self._target = idle, scratch, target
         self._keeps_alive = False
+        self._trusts_reset_until = 0.0
         self._forget_reply()
 
     def _forget_reply(self) -> None:
@@ -115,7 +125,8 @@ class _Connection(asyncio.BufferedProtocol):
 
     def send(self, parts: Sequence[Buffer], loop: asyncio.AbstractEventLoop) -> "asyncio.Future[Reply]":
         if self._transport.is_closing():
-            raise _Unanswered("it closed the connection without answering")
+            raise _Unread
+        self._trusts_reset_until = time.monotonic() + _LATEST_RESET
         self._awaited, self._parser = loop.create_future(), httptools.HttpResponseParser(self)
         self._transport.writelines(parts)
         return self._awaited
@@ -136,15 +147,31 @@ class _Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
+    def eof_received(self) -> bool:
+        """With TLS a reset would tell nothing, since it may answer this side's farewell."""
+        self._trusts_reset_until = 0
+        awaits_reset = self._awaited is not None and not self._has_begun and self._transport.can_write_eof()
+        if awaits_reset:
+            asyncio.get_running_loop().call_later(_RESET_AFTER_EOF, self._close_after_eof)
+        return awaits_reset
+
+    def _close_after_eof(self) -> None:
+        if not self._transport.is_closing():
+            if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                self._settle(_Unread())
+            self._transport.abort()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._idle.pop(self, None)
         has_length = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._status and not has_length and exc is None:
             self._settle(Reply(self._status, self._headers, self._pieces_as_body()))
         elif self._has_begun:
-            self._settle(Unavailable("the connection ended in the middle of the reply"))
+            self._settle(Lost("the connection ended in the middle of the reply"))
+        elif isinstance(exc, ConnectionError) and time.monotonic() < self._trusts_reset_until:
+            self._settle(_Unread())
         else:
-            self._settle(_Unanswered("it closed the connection without answering"))
+            self._settle(Lost("it closed the connection without answering"))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._room or self._scratch

@@ -65,6 +65,10 @@ class Unavailable(Error):
     """This server cannot take the call, but another might."""
 
 
+class Lost(Unavailable):
+    """It gave no answer, but may have begun the call."""
+
+
 class Busy(Unavailable):
     pass
 
@@ -81,13 +85,24 @@ _KINDS: dict[int | str, type[Exception]] = {
     **dict.fromkeys((400, 413, 422, "INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE"), InputError),
     **dict.fromkeys((429, "RESOURCE_EXHAUSTED"), Busy),
     **dict.fromkeys((404, "NOT_FOUND"), Absent),
-    **dict.fromkeys((408, 502, 503, "UNAVAILABLE", "CANCELLED"), Unavailable),
+    **dict.fromkeys((408, 503), Unavailable),
+    **dict.fromkeys((502, "UNAVAILABLE", "CANCELLED"), Lost),  # gRPC says the same of a connection that broke.
     **dict.fromkeys((504, "DEADLINE_EXCEEDED"), TimeoutError),
     **dict.fromkeys((405, 501, "UNIMPLEMENTED"), Unsupported),
 }
 # Where one code has two meanings, and only the words tell them apart.
 _BY_WORDS: dict[tuple[type[Exception], str], type[Exception]] = {
-    (Unavailable, "Exceeds maximum queue size"): Busy,  # Triton
+    (Unavailable, "before this request finished"): Lost,
+    (Unavailable, "before this call finished"): Lost,
+    (Unavailable, "reset before headers"): Lost,  # Envoy
+    (Lost, "is closed; call start()"): Unavailable,
+    (Lost, "while this call waited for its turn"): Unavailable,
+    (Lost, "failed to connect to all addresses"): Unavailable,  # gRPC
+    (Lost, "errors resolving"): Unavailable,  # gRPC
+    (Lost, "no healthy upstream"): Unavailable,  # Envoy
+    (Lost, "Server not ready"): Unavailable,  # Triton
+    (Lost, "Exceeds maximum queue size"): Busy,  # Triton
+    (Unavailable, "Exceeds maximum queue size"): Busy,
     (InputError, "Request for unknown model"): Absent,  # Triton
     (Busy, "larger than max"): InputError,  # gRPC
     (Busy, "is over max_"): InputError,
@@ -98,6 +113,8 @@ def refusal(code: int | str, message: str) -> Exception:
     """The error for an HTTP status or the name of a gRPC code."""
     kind = _KINDS.get(code, Error)
     kind = next((meant for (said, words), meant in _BY_WORDS.items() if said is kind and words in message), kind)
+    if code == message == "CANCELLED":  # How gRPC sheds the calls that it has not yet handed to the server's code.
+        kind = Unavailable
     if code in (401, 403, "UNAUTHENTICATED", "PERMISSION_DENIED"):
         message = f"check token= ({message})"
     return kind(message[:_LONGEST_MESSAGE] or f"the status was {code}")

@@ -13,7 +13,7 @@ from dagserve.errors import Error, InputError
 from dagserve.serving.faults import Fault
 from dagserve.serving.oip.contents import read_parameters, read_tensors, write_parameters, write_tensors
 from dagserve.serving.oip.messages import RAW_INPUTS, RAW_OUTPUTS, SERVICE, messages
-from dagserve.serving.remote.link import Description, Payload, Unavailable, Unsupported, refusal
+from dagserve.serving.remote.link import Description, Lost, Payload, Unavailable, Unsupported, refusal
 from dagserve.serving.remote.target import Address, Target
 from dagserve.serving.rpc.framing import parse_apart, serialize_with
 from dagserve.serving.rpc.schema import Message
@@ -28,7 +28,6 @@ class _Channel:
     def __init__(self, channel: Any) -> None:
         self._channel = channel
         self.method = functools.cache(lambda name: channel.unary_unary(f"/{SERVICE}/{name}"))
-        self.has_answered = False
         self._users = 1
 
     def hold(self) -> None:
@@ -93,15 +92,7 @@ class RpcLink:
         return getattr(messages, f"{name}Response").FromString(data)
 
     async def _call(self, name: str, data: bytes, seconds: float | None) -> bytes:
-        if self._channel is not None and self._channel.has_answered:
-            with contextlib.suppress(ConnectionError):  # Its connection may have gone stale.
-                return await self._call_once(name, data, seconds)
-        try:
-            return await self._call_once(name, data, seconds)
-        except ConnectionError as cause:
-            raise Unavailable(str(cause)) from None
-
-    async def _call_once(self, name: str, data: bytes, seconds: float | None) -> bytes:
+        """grpcio itself sends a call again if it knows that the server never saw it."""
         channel = self._channel = self._channel or self._open()
         channel.hold()
         try:
@@ -110,17 +101,14 @@ class RpcLink:
         finally:
             channel.release()
         if (code := call.code()) is grpc.StatusCode.OK:
-            channel.has_answered = True
             return call.result()  # type: ignore[no-any-return]
         details = call.details() or ""
         if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "CLIENT: Received message larger" in details:
             raise self._target.reply_too_large()
         error = refusal(code.name, details)
-        if type(error) is not Unavailable:
-            raise error
-        if channel is self._channel:
+        if type(error) in (Unavailable, Lost) and channel is self._channel:
             self.close()
-        raise ConnectionError(str(error))
+        raise error
 
     def _open(self) -> _Channel:
         if _processes - {os.getpid()}:

@@ -98,10 +98,10 @@ class Remote(Step[..., Any]):
         from dagserve.serving.remote import launcher
         from dagserve.serving.remote.balancer import Balancer
 
-        balancer, loop = Balancer(self.target), service.use(launcher.acquire())
+        batch = self.settings.batch  # It is the user's word that the step may be run again.
+        balancer, loop = Balancer(self.target, may_repeat=batch is not None), service.use(launcher.acquire())
         service.on_close(lambda deadline: loop.wait_for(balancer.close(), max(deadline.left(), 1)))
         service.details = lambda: loop.wait_for(balancer.describe())
-        batch = self.settings.batch
         count = self.settings.replicas or (_CALLS_AT_ONCE if batch is None else len(self.target.urls))
         layout = None if batch is None else self._layout(batch, service)
         replicas = Replicas([balancer.call] * count, batch=batch, layout=layout)
