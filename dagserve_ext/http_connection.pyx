@@ -18,15 +18,19 @@ cdef Py_ssize_t PROGRESS = 65536  # A client that moves less than this in `idle_
 cdef Py_ssize_t TLS_PIECE = 262144
 cdef double LINGER = 5  # Closing on unread bytes would reset the connection before the client had read its refusal.
 cdef dict _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in http.HTTPStatus}
+cdef bytes _FAREWELL = b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
 
 
 @cython.final
 cdef class Connection(Reader):
-    cdef object loop, transport, task, wakeup
+    cdef object __weakref__
+    cdef readonly object transport  # None until any TLS handshake has ended.
+    cdef object loop, task, wakeup
     cdef object scratch  # Shared by all connections, since each read is parsed at once.
     cdef set connections
     cdef object queue
     cdef bint has_last_request  # Later bytes are thrown away.
+    cdef bint is_foreign  # Its client is not a `ds.Remote`, and might take a farewell for a later request's reply.
     cdef bint is_backed_up, is_replying, has_tls
     cdef Py_ssize_t moved, unsent
     cdef double active_at
@@ -80,6 +84,7 @@ cdef class Connection(Reader):
         """A client that has gone shows only as this, so the transport closes."""
 
     cdef int head_came(self, Exchange exchange) except -1:
+        self.is_foreign = exchange.headers.get(b"user-agent") != b"dagserve"
         if b"expect" in exchange.headers and exchange.fault is None and not self.queue and not self.has_last_request:
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -210,6 +215,8 @@ cdef class Connection(Reader):
 
     def close_if_idle(self):
         if not self.queue and (self.has_last_request or not self.has_begun):
+            if not (self.has_last_request or self.is_foreign or self.transport.is_closing()):
+                self.transport.write(_FAREWELL)  # A request that crosses with it is then known not to have run.
             self._shut_down()
             self._close()
 

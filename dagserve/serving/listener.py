@@ -16,7 +16,8 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as cause:
-        raise Error(f"cannot listen on {host} port {port}: {cause.strerror}") from None
+        reason = str(cause.strerror).partition(" (while attempting")[0]  # The rest repeats the address.
+        raise Error(f"cannot listen on {host} port {port}: {reason}") from None
 
 
 def within_open_files(limits: Limits, ports: int) -> Limits:

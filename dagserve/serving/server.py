@@ -35,6 +35,8 @@ class Server:
         for name, number in {"port": port, "grpc_port": 0 if grpc_port is None else grpc_port}.items():
             if type(number) is not int or not 0 <= number < 2**16:
                 raise ValueError(f"{name} must be a number from 0 to 65535, not {number!r}")
+        if port and port == grpc_port:
+            raise ValueError(f"port and grpc_port must differ, but both are {port}")
         self._process = os.getpid()
         self._closed = threading.Event()
         self._rpc: Any = None

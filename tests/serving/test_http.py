@@ -148,7 +148,7 @@ def test_idle_and_stalled_clients_are_dropped_but_not_one_that_waits(serve):
     with Wire(server, post("held", value=1)) as waiting, Wire(server) as idle:
         with Wire(server, post("held", value=2)[:-1]) as stalled, Wire(server, post("large", x=5_000_000)) as deaf:
             deaf.socket.recv(1, socket.MSG_PEEK)
-            assert idle.has_ended() and stalled.refusal()[0] == 408
+            assert idle.reply() == (408, None) and idle.has_ended() and stalled.refusal()[0] == 408
             eventually(lambda: held_bytes(server) < 1000)
         hold.release()
         assert waiting.data() == [1]

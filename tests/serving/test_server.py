@@ -55,7 +55,8 @@ def test_a_start_that_fails_says_why_and_frees_the_port(serve, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free = probe.getsockname()[1]
     for steps, arguments, kind, cause in [
-        (double, {"port": taken}, ds.Error, f"port {taken}: Address already in use"),
+        (double, {"port": taken}, ds.Error, f"port {taken}: Address already in use$"),
+        (double, {"grpc_port": free}, ValueError, "must differ"),
         (double, {"grpc_port": taken}, ds.Error, str(taken)),
         ({"m": ds.Model(tmp_path / "absent")}, {}, ds.ModelError, "absent"),
         ({"m": 3}, {}, TypeError, "name: step"),
@@ -122,6 +123,19 @@ def test_a_tls_reply_that_is_not_read_is_counted_and_outlasts_a_close_that_idle_
         closing.join()
 
 
+def test_closing_tells_a_client_that_is_still_shaking_hands_that_nothing_ran(tls, monkeypatch):
+    monkeypatch.setattr("dagserve.serving.http.server._HANDSHAKE_GRACE", PATIENCE)
+    context, certificate = tls
+    server = ds.serve(double, port=0, tls_cert=certificate)
+    with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as plain:
+        eventually(lambda: server._http._accepted)
+        server._gateway.drain_within(PATIENCE)
+        assert not server.wait(0.05)
+        with context.wrap_socket(plain, server_hostname="127.0.0.1") as secure:
+            assert secure.recv(12) == b"HTTP/1.1 408"
+    assert server.wait(PATIENCE)
+
+
 def test_closing_finishes_what_has_begun_to_arrive():
     hold = Hold()
     server, request = ds.serve({"held": hold}, port=0), post("held", value=2)
@@ -129,7 +143,7 @@ def test_closing_finishes_what_has_begun_to_arrive():
         hold.wait_for()
         closing = threading.Thread(target=server.close)
         closing.start()
-        assert idle.has_ended() and not is_listening(server.port)
+        assert idle.reply() == (408, None) and idle.has_ended() and not is_listening(server.port)
         arriving.send(request[-1:])
         hold.release()
         assert (running.data(), arriving.data(), running.headers["connection"]) == ([1], [2], "close")
