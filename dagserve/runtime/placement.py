@@ -1,8 +1,6 @@
 """Where an op runs: on any thread, on a `Pool`, on an executor, or on the shared event loop."""
 
-import contextlib
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
@@ -13,6 +11,7 @@ from dagserve.errors import Error
 from dagserve.runtime.checks import positive_int
 from dagserve.runtime.executors import ExecutorLauncher
 from dagserve.runtime.futures import settle
+from dagserve.runtime.inherited import is_inherited
 from dagserve.runtime.service import Service, Share, stop_pool
 from dagserve_ext.pool import PoolKind, WorkerPool
 
@@ -45,18 +44,6 @@ def pool_for_a_copy(pool: Pool | Executor | None) -> Pool | None:
     return None if isinstance(pool, Executor) else pool
 
 
-def _is_inherited(executor: Any) -> bool:
-    """In a forked child a pool never answers, or takes the replies that are meant for another child."""
-    if isinstance(executor, ThreadPoolExecutor):
-        has_ended = executor._shutdown or executor._broken
-        return not has_ended and not all(thread.is_alive() for thread in list(executor._threads))
-    if (client := getattr(executor, "_client", None)) is not None:  # Dask's, whose loop may be its cluster's.
-        for owner in client, getattr(client, "cluster", None):
-            with contextlib.suppress(AttributeError):
-                return not owner._loop_runner._loop_thread._thread.is_alive()  # type: ignore[union-attr]
-    return getattr(getattr(executor, "_call_queue", None), "_opid", None) not in (None, os.getpid())
-
-
 @attrs.frozen
 class Placement:
     pool: WorkerPool | None = None
@@ -70,7 +57,7 @@ class Placement:
             return cls(launcher=service.use(event_loop.acquire()))
         if isinstance(pool, Pool):
             return cls(pool=service.use(pool._share.acquire(pool._build)))
-        if pool is not None and (service.forked or _is_inherited(pool)):
+        if pool is not None and (service.forked or is_inherited(pool)):
             raise Error(f"the executor of {name!r} was made before a fork, and its workers did not come along")
         return cls(launcher=None if pool is None else ExecutorLauncher(pool))
 

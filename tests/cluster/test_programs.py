@@ -117,21 +117,26 @@ def test_a_script_keeps_what_its_workers_set_up_for_themselves(tmp_path):
 INHERITED = """
 import os
 from concurrent.futures import ThreadPoolExecutor
+from distributed import Client
 import dagserve as ds
+from dagserve.runtime import inherited
 from tests.cluster.support import PATIENCE, dask_client, process_pool
 
 with process_pool(1, "fork") as processes, ThreadPoolExecutor(1) as threads, dask_client(1) as client:
-    for pool in processes, threads, client.get_executor():
+    on_its_loop = Client(client.scheduler.address, loop=client.loop)
+    for pool in processes, threads, client.get_executor(), on_its_loop.get_executor():
         pool.submit(int).result()
         if not os.fork():
+            inherited._dask_clients.discard(client)  # As if dagserve had been imported only now.
             try:
                 ds.op(int, pool=pool).options(timeout=PATIENCE)()
             except Exception as error:
                 print(error, flush=True)
             os._exit(0)
         os.wait()
+    on_its_loop.close()
 """
 
 
 def test_a_pool_from_before_a_fork_is_refused_in_the_child():
-    assert run("-W", "ignore", "-c", INHERITED).count("made before a fork") == 3
+    assert run("-W", "ignore", "-c", INHERITED).count("made before a fork") == 4

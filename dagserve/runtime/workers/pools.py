@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Collection
@@ -12,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 from dagserve.runtime.deadline import Deadline
+from dagserve.runtime.inherited import is_dask
 from dagserve.runtime.workers.residents import Order, Reply, release
 
 _STEP_ASIDE_SECONDS = 0.005
@@ -37,7 +37,7 @@ class Workers:
 
     @staticmethod
     def of(executor: Executor) -> "Workers":
-        if isinstance(executor, getattr(sys.modules.get("distributed.cfexecutor"), "ClientExecutor", ())):
+        if is_dask(executor):
             from dagserve.runtime.workers.dask import DaskWorkers
 
             return DaskWorkers(executor)
