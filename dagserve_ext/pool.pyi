@@ -1,6 +1,8 @@
 import enum
 from collections.abc import Callable
 
+SPARE_THREAD_SECONDS: float
+
 class PoolKind(enum.IntEnum):
     STEP = 0
     GATE = 1

@@ -16,8 +16,9 @@ cimport cython
 from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
+from libc.stdint cimport int64_t
 
-from dagserve_ext.threads cimport NEVER, now
+from dagserve_ext.threads cimport NEVER, after, now
 
 
 cdef extern from *:
@@ -27,6 +28,7 @@ cdef extern from *:
 # While this much waits for replicas, no further request starts: a quick op cannot fill memory ahead of a slow model.
 cdef Py_ssize_t MAX_QUEUED_BYTES = 128 << 20
 cdef Py_ssize_t MAX_ABANDONED = 64
+SPARE_THREAD_SECONDS = 10.0  # How long a thread idles before it ends, unless its pool would have none left waiting.
 cdef unsigned int _forks = 0
 
 
@@ -135,7 +137,7 @@ cdef class Loan:
 
 @cython.final
 cdef class WorkerPool:
-    """Runs up to `limit` tasks at once, on threads that it starts when they are needed."""
+    """Runs up to `limit` tasks at once, on threads that it starts when they are needed, and ends when not."""
 
     def __init__(self, str name, PoolKind kind, Py_ssize_t limit, initializer=None):
         self.kind = kind
@@ -197,6 +199,7 @@ cdef class WorkerPool:
     def _serve(self):
         cdef Driver driver = new_driver(self, None)
         cdef Task task
+        cdef int64_t until
         driver.is_worker = True
         driver.parker = Parker()
         set_current_driver(driver)
@@ -219,12 +222,15 @@ cdef class WorkerPool:
             elif self.stopping:
                 break
             else:
+                until = after(SPARE_THREAD_SECONDS) if self.idle and self.kind != DEDICATED else NEVER
                 self.idle.append(driver.parker)
-                driver.parker.park(NEVER)
-                if driver.parker in self.idle:  # A signal ended the wait.
-                    self.idle.remove(driver.parker)
-                else:
+                driver.parker.park(until)
+                if driver.parker not in self.idle:
                     self.waking = False
+                else:  # The time is up, or a signal came.
+                    self.idle.remove(driver.parker)
+                    if now() >= until and self._next() is None:
+                        break
         set_current_driver(None)
 
     def _fail_to_start(self, error):
