@@ -2,6 +2,7 @@
 
 import array
 import gc
+import multiprocessing
 import statistics
 import sys
 
@@ -10,16 +11,17 @@ import psutil
 
 def own_megabytes():
     """Without the libraries' pages, which the system may take back at any time, hiding a leak."""
-    memory = psutil.Process().memory_info()
-    return (memory.rss - getattr(memory, "shared", 0)) / 1e6
+    pids = [None, *(worker.pid for worker in multiprocessing.active_children())]
+    memories = [psutil.Process(pid).memory_info() for pid in pids]
+    return sum(memory.rss - getattr(memory, "shared", 0) for memory in memories) / 1e6
 
 
-# How each is read, and how far it may rise from the third quarter of a run to the fourth. A pool starts up to 64
-# threads as it needs them, the clients open up to 32 sockets, and the C allocator keeps some of what is freed.
+# How each is read, and how far it may rise from the third quarter of a run to the fourth. A round's spare
+# threads may still be there, the clients open up to 32 sockets, and the C allocator keeps some of what is freed.
 GAUGES = {
     "Python blocks": (sys.getallocatedblocks, 5000),
     "resident MB": (own_megabytes, 16),
-    "threads": (lambda: psutil.Process().num_threads(), 64),
+    "threads": (lambda: psutil.Process().num_threads(), 16),
     "file descriptors": (lambda: psutil.Process().num_fds(), 32),
 }
 

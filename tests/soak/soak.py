@@ -11,16 +11,18 @@ import time
 import traceback
 from collections import Counter
 
+from dagserve_ext import pool
 from tests.soak.levels import Levels
 from tests.soak.models import MODELS
 from tests.soak.rounds import Round, stacks, switching_everywhere
 from tests.soak.served import served_model, served_op
-from tests.soak.subjects import PLAIN
+from tests.soak.subjects import PLAIN, processes
 
 CALLERS = [1, 2, 4, 8, 16]
 FEWEST_ROUNDS = 40
 LONGEST_ROUND = 1.0
 ROUGH_SHARE = 0.2
+SPARE_THREAD_SECONDS = 0.05  # So threads end and start again under load, and their count is not that of an old peak.
 NEED_A_FOLDER = [*MODELS, served_model]
 MAKERS = {make.__name__: make for make in [*PLAIN, served_op, *NEED_A_FOLDER]}
 
@@ -36,6 +38,8 @@ class Soak:
         return sum(count for (way, _), count in self.tally.items() if way)
 
     def run(self, seconds, calls, after_round):
+        processes()
+        pool.SPARE_THREAD_SECONDS = SPARE_THREAD_SECONDS
         self._listen_for_stray_errors()
         threads = set(threading.enumerate())
         lasting = self._make(MAKERS, "lasting")  # Never closed, so that what a running step keeps adds up.

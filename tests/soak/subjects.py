@@ -2,9 +2,13 @@
 
 import asyncio
 import contextvars
+import functools
+import multiprocessing
+import os
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import attrs
 import numpy as np
@@ -105,6 +109,23 @@ def own_pool():
 
 def executor():
     return Subject(ds.op(Replica, replicas=2, pool=ThreadPoolExecutor(2)))
+
+
+@functools.cache
+def processes():
+    """One worker for the whole run. It is forked, which is quick, so the first call must come before any thread."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    pool.submit(end_with_the_soak).result()
+    return pool
+
+
+def end_with_the_soak():
+    """A soak that hangs is ended with no chance to shut the pool down."""
+    threading.Thread(target=lambda: (multiprocessing.parent_process().join(), os._exit(1)), daemon=True).start()
+
+
+def other_process():
+    return Subject(ds.op(Replica, pool=processes()), longest_burst=12)
 
 
 def coroutine():
@@ -246,6 +267,7 @@ PLAIN = [
     narrow,
     own_pool,
     executor,
+    other_process,
     coroutine,
     diamond,
     nested,
