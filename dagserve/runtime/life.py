@@ -155,9 +155,9 @@ class Life(Door):
 
     def __del__(self) -> None:
         # The lease goes with the entrance, after the last admitted call.
-        if self.entrance is not None:
-            self.entrance.pool.stop()
-            self.entrance.courier.stop()
+        if (entrance := self.entrance) is not None:  # A lease in the same garbage may be closing it on another thread.
+            entrance.pool.stop()
+            entrance.courier.stop()
 
 
 def _dismantle(entrance: Entrance, deadline: Deadline, *replaced: Lease) -> None:
