@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 
 @attrs.define(eq=False)
-class _Workers:
-    """What all the ops on one executor know of it."""
+class _Occupancy:
+    """What holds the workers of one executor, and what waits for them, across all its ops."""
 
     executor: Executor
     calling_steps: set[Invocation] = attrs.Factory(set)  # Running ops that may be waiting for other steps.
     rescuable: dict[Future[Any], "_Job"] = attrs.Factory(dict)
 
 
-_workers_by_id: "weakref.WeakValueDictionary[int, _Workers]" = weakref.WeakValueDictionary()
+_occupancies: "weakref.WeakValueDictionary[int, _Occupancy]" = weakref.WeakValueDictionary()
 
 
 class ExecutorLauncher:
@@ -35,29 +35,29 @@ class ExecutorLauncher:
     uses_shared_loop = False
 
     def __init__(self, executor: Executor) -> None:
-        self._workers = _workers_by_id.setdefault(id(executor), _Workers(executor))
+        self._occupancy = _occupancies.setdefault(id(executor), _Occupancy(executor))
 
     def launch(
         self, call: Invocation, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[], object] | None:
-        job = _Job(self._workers, call, function, args, kwargs)
-        if self._workers.calling_steps and call.is_awaited_by_an_op():
+        job = _Job(self._occupancy, call, function, args, kwargs)
+        if self._occupancy.calling_steps and call.is_awaited_by_an_op():
             job.run_beside()
             return None
-        future = self._workers.executor.submit(job)
+        future = self._occupancy.executor.submit(job)
         if call.may_be_awaited_by_an_op():
-            self._workers.rescuable[future] = job
+            self._occupancy.rescuable[future] = job
         future.add_done_callback(job.resolve)
         self.rescue()
         return future.cancel
 
     def note_inner_call(self, call: Invocation) -> None:
-        self._workers.calling_steps.add(call)
+        self._occupancy.calling_steps.add(call)
         self.rescue()
 
     def rescue(self) -> None:
         """Take back the jobs that ops wait for and no worker has begun."""
-        for future, job in self._workers.rescuable.copy().items() if self._workers.calling_steps else ():
+        for future, job in self._occupancy.rescuable.copy().items() if self._occupancy.calling_steps else ():
             if job.call.is_awaited_by_an_op():
                 job.is_rescued = True
                 future.cancel()
@@ -68,7 +68,7 @@ class ExecutorLauncher:
 
 @attrs.define(eq=False)
 class _Job:
-    workers: _Workers
+    occupancy: _Occupancy
     call: Invocation
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -83,11 +83,11 @@ class _Job:
         in_background(functools.partial(settle, future, self))
 
     def resolve(self, future: Future[Any]) -> None:
-        self.workers.rescuable.pop(future, None)
-        self.workers.calling_steps.discard(self.call)
+        self.occupancy.rescuable.pop(future, None)
+        self.occupancy.calling_steps.discard(self.call)
         if future.cancelled() and self.is_rescued:
             return self.run_beside()
-        error = Closed("the op's executor cancelled the call") if future.cancelled() else future.exception()
+        error = error_of(future)
         value = future.result() if error is None else None
         if error is None and self.sent_by is not None:
             value, error = self.sent_by.outcome(value)
@@ -104,3 +104,7 @@ class _Job:
         entry = cast("Entry", self.function)
         self.sent_by = entry.hosted
         return functools.partial, (entry.order(self.args, self.kwargs),)
+
+
+def error_of(future: Future[Any]) -> BaseException | None:
+    return Closed("the op's executor cancelled the call") if future.cancelled() else future.exception()

@@ -1,36 +1,35 @@
 """An op on an executor, as its caller's process sees it. Calls queue and fuse here, and only runs make the hop."""
 
-import contextlib
 import functools
 import os
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
 import attrs
 
-from dagserve.errors import Closed
 from dagserve.runtime.deadline import Deadline
 from dagserve.runtime.placement import Placement
 from dagserve.runtime.replicas import Replicas, close_instance
 from dagserve.runtime.service import Service
 from dagserve.runtime.workers.agreement import Record, disagreement
+from dagserve.runtime.workers.launcher import ProcessLauncher
 from dagserve.runtime.workers.pickling import Code, pack, pack_code
 from dagserve.runtime.workers.pools import OtherProcesses, Workers
 from dagserve.runtime.workers.residents import Order, Reply, Resident, Terms
 from dagserve_ext.bindings import Bindings
 from dagserve_ext.calls import Runner, add_note
-from dagserve_ext.invocation import FunctionRunner, Invocation
-from dagserve_ext.threads import Crew
+from dagserve_ext.invocation import FunctionRunner
 
 _SMALL_CODE_BYTES = 32 << 10  # This much goes with every call. More goes only to a worker that asks for it.
-_WATCH_SECONDS = 0.25
 
 
 class Hosted:
-    """Called here, it runs here: on an executor's thread, or for `ds.testing.serial`."""
+    """It writes the orders for workers in other processes, and opens their replies.
+
+    Calling it runs the op in this process, as an executor's thread or `ds.testing.serial` does.
+    """
 
     def __init__(
         self,
@@ -53,10 +52,10 @@ class Hosted:
         self._holders: set[int] = set()
         self._agreed: Record = {}
         self._is_closed = False
-        self._courier = _Courier(self, self._workers) if isinstance(self._workers, OtherProcesses) else None
-        if self._courier is not None:
+        self._launcher = ProcessLauncher(self, self._workers) if isinstance(self._workers, OtherProcesses) else None
+        if self._launcher is not None:
             service.watch(self._edition()[1].bindings)
-            self._courier.start(service)
+            self._launcher.start(service)
         elif not isinstance(executor, ThreadPoolExecutor):
             service.watch(Bindings([(self._marks, "outdated")]))
         if is_class or not isinstance(executor, ThreadPoolExecutor):
@@ -69,14 +68,14 @@ class Hosted:
     def start_runner(self, service: Service, placement: Placement, replicas: Replicas, **keywords: Any) -> Runner:
         """A way in, whose runs all get `keywords`. Its replicas are like `replicas`, but for their callables."""
         name, count, entry = self.terms.name, self.terms.limit, Entry(self, keywords)
-        if self._courier is not None:
-            count, placement = self._width(self._courier.workers), Placement(launcher=self._courier)
+        if self._launcher is not None:
+            count, placement = self._width(self._launcher.workers), Placement(launcher=self._launcher)
         if count is None:
             return FunctionRunner(name, entry, None, placement.launcher)
         gate = attrs.evolve(replicas, callables=[entry] * count).start_gate(service, name, placement)
-        if self._courier is not None and self._replicas is None:
-            workers = self._courier.workers
-            self._courier.while_busy.append(lambda: gate.widen(self._width(workers), entry))
+        if self._launcher is not None and self._replicas is None:
+            workers = self._launcher.workers
+            self._launcher.while_busy.append(lambda: gate.widen(self._width(workers), entry))
         return gate
 
     def _width(self, workers: OtherProcesses) -> int:
@@ -95,11 +94,11 @@ class Hosted:
 
     def ask(self, **question: Any) -> Any:
         """Make one call outside any request, and wait for it."""
-        if self._courier is None:
+        if self._launcher is None:
             value, error = self.outcome(self._workers.executor.submit(_Question(Entry(self, question))).result())
         else:
             answer: Future[tuple[Any, BaseException | None]] = Future()
-            self._courier.send(self.order((), question), lambda *outcome: answer.set_result(outcome))
+            self._launcher.send(self.order((), question), lambda *outcome: answer.set_result(outcome))
             value, error = answer.result()
         if error is not None:
             raise error
@@ -114,7 +113,7 @@ class Hosted:
         with self._packing:
             latest = next(reversed(self._editions.items()), None)
             if latest is not None:
-                if self._courier is not None or not latest[1].bindings.changed():
+                if self._launcher is not None or not latest[1].bindings.changed():
                     return latest
                 self._marks["outdated"] = True
             token = f"{self._workers.owner}/{os.urandom(16).hex()}"
@@ -135,7 +134,7 @@ class Hosted:
             add_note(error, "while pickling the arguments for a worker")
             raise
         order = Order(token, self.terms, None, arguments, code.main_by_name, self._workers.unreleased())
-        return self.with_code(order) if self._courier is None or code.parcel.size <= _SMALL_CODE_BYTES else order
+        return self.with_code(order) if self._launcher is None or code.parcel.size <= _SMALL_CODE_BYTES else order
 
     def with_code(self, order: Order) -> Order:
         return attrs.evolve(order, code=self._editions[order.token].parcel)
@@ -159,7 +158,7 @@ class Hosted:
         if self.terms.is_class:
             close_instance(self.terms.name, Placement(), self._resident, deadline)
         holders = self._holders.copy()
-        if self._courier is None and not holders:
+        if self._launcher is None and not holders:
             return
         for token, code in list(self._editions.items()):
             if self.terms.is_class or code.has_steps or code.parcel.size > _SMALL_CODE_BYTES:
@@ -191,106 +190,3 @@ class _Question:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.entry.order((), {}),)
-
-
-@attrs.define(eq=False)
-class _Trip:
-    order: Order | None
-    resolve: Callable[[Any, BaseException | None], object]
-    take_back: Callable[[], object] | None = None
-    is_cancelled: bool = False
-
-    def cancel(self) -> None:
-        self.is_cancelled = True
-        if (take_back := self.take_back) is not None:
-            take_back()
-
-
-class _Courier:
-    """The launcher for other processes. Each call ends exactly once, even if the executor forgets it."""
-
-    uses_shared_loop = False
-
-    def __init__(self, hosted: Hosted, workers: OtherProcesses) -> None:
-        self.workers = workers
-        self.while_busy: list[Callable[[], None]] = []
-        self._hosted = hosted
-        self._trips: dict[_Trip, bool] = {}
-        self._stopping = threading.Event()
-        self._crew = Crew(f"{hosted.terms.name} workers")
-
-    def start(self, service: Service) -> None:
-        self._crew.start(self._watch, lambda _: None)
-        service.on_close(self._stop)
-
-    def launch(
-        self, call: Invocation, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[], object] | None:
-        if not call.proceed():
-            call.resolve(None, TimeoutError(f"{self._hosted.terms.name!r} ran past its deadline, waiting for a worker"))
-            return None
-        order = entry.order(args, kwargs)
-        if self.workers.shares_clock and (seconds := call.seconds_left()) is not None:
-            order.deadline = time.monotonic() + seconds
-        return self.send(order, call.resolve).cancel
-
-    def rescue(self) -> None:
-        """What a worker's op calls runs in that worker, so no call here waits for its own caller."""
-
-    def run_here(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
-
-    def send(self, order: Order, resolve: Callable[[Any, BaseException | None], object]) -> _Trip:
-        trip = _Trip(order, resolve)
-        self._trips[trip] = True
-        self._depart(trip, order)
-        return trip
-
-    def _depart(self, trip: _Trip, order: Order) -> None:
-        try:
-            future, trip.take_back = self.workers.send(order)
-        except Exception as error:
-            return self._end(trip, None, error)
-        future.add_done_callback(functools.partial(self._arrive, trip))
-
-    def _arrive(self, trip: _Trip, future: Future[Reply]) -> None:
-        error = Closed("the op's executor cancelled the call") if future.cancelled() else future.exception()
-        if error is not None:
-            return self._end(trip, None, _own_copy(error))
-        reply, order = future.result(), trip.order
-        if not reply.lacks_code:
-            return self._end(trip, *self._hosted.outcome(reply))
-        self._hosted.note_reply(reply)
-        if order is None or trip.is_cancelled:
-            return self._end(trip, None, Closed("the call was dropped"))
-        self._depart(trip, self._hosted.with_code(order))
-
-    def _end(self, trip: _Trip, value: Any, error: BaseException | None) -> None:
-        if self._trips.pop(trip, False):
-            resolve, trip.order, trip.take_back = trip.resolve, None, None
-            resolve(value, error)
-
-    def _watch(self) -> None:
-        while not self._stopping.wait(_WATCH_SECONDS):
-            if trips := list(self._trips):
-                if error := self.workers.failure():
-                    for trip in trips:
-                        self._end(trip, None, _own_copy(error))
-                else:
-                    with contextlib.suppress(Closed):
-                        for action in self.while_busy[:]:
-                            action()
-
-    def _stop(self, deadline: Deadline) -> None:
-        self._stopping.set()
-        self._crew.join(deadline.grace())
-        self.while_busy.clear()
-
-
-def _own_copy(error: BaseException) -> BaseException:
-    """A broken pool gives one exception to all its calls, and each gets notes of its own."""
-    if not isinstance(error, BrokenExecutor | Closed):
-        return error
-    copy = type(error)(*error.args)
-    copy.__cause__ = error.__cause__
-    return copy

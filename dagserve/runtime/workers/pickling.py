@@ -1,4 +1,4 @@
-"""Packing code, values and exceptions for another process."""
+"""Packing code and values for another process."""
 
 import collections
 import contextlib
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from dagserve.errors import Error
 from dagserve.graph.rebinding import watch_names
+from dagserve.runtime.workers.exceptions import reduce_exception
 from dagserve_ext.bindings import Bindings
 from dagserve_ext.caller import Caller
 
@@ -129,7 +130,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if value is np.ndarray:
             return NotImplemented
         if isinstance(value, BaseException):
-            return _reduce_exception(value)
+            return reduce_exception(value)
         if isinstance(value, CodeType):  # cloudpickle leaves out the file, which tracebacks need.
             return _in_file, (value.co_filename, *self.dispatch_table[CodeType](value))
         if not isinstance(value, type | FunctionType):
@@ -237,42 +238,3 @@ def _from_main(name: str, codes: list[CodeType], is_decorated: bool, why_by_name
         f"{name!r} was sent by name, as {why_by_name}; but the worker's __main__ lacks it or has another version. "
         "Move it to a module, or build what cannot be pickled in the __init__ of a class op"
     )
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    """Pickle would call a constructor that may take other arguments than it keeps, and give up at any odd attribute."""
-    if any(isinstance(getattr(type(error), name), FunctionType) for name in ("__reduce__", "__reduce_ex__")):
-        return NotImplemented
-    reduced: Any = error.__reduce__()
-    state = dict(reduced[2] or {}) if len(reduced) > 2 else {}
-    if isinstance(slots := object.__getstate__(error), tuple):
-        state |= slots[1]
-    arguments = tuple(map(_or_repr, reduced[1]))
-    state = {name: _or_repr(value) for name, value in state.items()}
-    return _new_exception, (type(error), arguments), state, None, None, _set_attributes
-
-
-def _or_repr(value: Any) -> Any:
-    values = value if isinstance(value, list | tuple) else [value]
-    if all(isinstance(each, BaseException) for each in values):
-        return value
-    try:
-        cloudpickle.dumps(value, 5, buffer_callback=lambda _: None)
-    except Exception:
-        return repr(value)
-    return value
-
-
-def _new_exception(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
-    error: BaseException = _native(cls, "__new__")(cls, *arguments)
-    _native(cls, "__init__")(error, *arguments)
-    return error
-
-
-def _native(cls: type, name: str) -> Any:
-    return next(method for base in cls.__mro__ if not isinstance(method := getattr(base, name), FunctionType))
-
-
-def _set_attributes(error: BaseException, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        BaseException.__setattr__(error, name, value)
