@@ -148,12 +148,13 @@ class _Connection(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def eof_received(self) -> bool:
-        """With TLS a reset would tell nothing, since it may answer this side's farewell."""
-        self._trusts_reset_until = 0
-        awaits_reset = self._awaited is not None and not self._has_begun and self._transport.can_write_eof()
-        if awaits_reset:
+        """Whether to stay open, for the reset that follows if the request was not read."""
+        if not self._transport.can_write_eof():  # With TLS, a reset may only answer this side's farewell.
+            self._trusts_reset_until = 0
+        elif self._awaited is not None and not self._has_begun:
             asyncio.get_running_loop().call_later(_RESET_AFTER_EOF, self._close_after_eof)
-        return awaits_reset
+            return True
+        return False
 
     def _close_after_eof(self) -> None:
         if not self._transport.is_closing():
