@@ -23,6 +23,7 @@ from tests.core.support import (
     PATIENCE,
     Hold,
     add,
+    chain,
     double,
     eventually,
     explode,
@@ -252,6 +253,18 @@ def test_errors_come_back_as_their_kinds(remote, raised, kind):
     with pytest.raises(kind, match="the cause") as caught:
         remote(fail)(1)
     assert type(caught.value) is kind
+
+
+@pytest.mark.parametrize(("raised", "kind"), [(ds.Overloaded, ds.Overloaded), (ds.Closed, ds.Error)])
+def test_a_refusal_from_inside_a_step_does_not_run_it_on_another_server(start, raised, kind):
+    def refuse(x):
+        raise raised("'inner' is closed; call start() to use it again")
+
+    ran = []
+    served = chain(lambda x: ran.append(x), refuse)
+    with ds.Remote([start(served).address for _ in range(2)], "step") as step:
+        error = step.submit(1).exception(PATIENCE)
+    assert (type(error), "'inner' is closed" in str(error), ran) == (kind, True, [1])
 
 
 def test_an_unknown_name_or_version_is_explained(start):

@@ -156,7 +156,8 @@ class Balancer:
         except Error as error:
             if isinstance(error, InputError) and forms.EXTENSION not in description.extensions:
                 self._start_probe(server)  # The inputs were cast for a version that may have been replaced.
-            raise (InputError if isinstance(error, InputError) else Error)(f"{error} (at {server.address})") from None
+            kind = next(each for each in (InputError, Overloaded, Error) if isinstance(error, each))
+            raise kind(f"{error} (at {server.address})") from None
         finally:
             server.calls -= 1
         server.problem, server.rest = None, 0

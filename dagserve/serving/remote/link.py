@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import attrs
 
 from dagserve.backends.predictor import TensorSpec
-from dagserve.errors import Error, InputError
-from dagserve.serving.faults import Fault
+from dagserve.errors import Error, InputError, Overloaded
+from dagserve.serving.faults import BEGUN, Fault
 from dagserve.serving.tensors import Tensor
 from dagserve_ext.wire_tensors import dtype_of
 
@@ -92,6 +92,9 @@ _KINDS: dict[int | str, type[Exception]] = {
 }
 # Where one code has two meanings, and only the words tell them apart.
 _BY_WORDS: dict[tuple[type[Exception], str], type[Exception]] = {
+    (Busy, BEGUN): Overloaded,
+    (Unavailable, BEGUN): Lost,
+    (Lost, BEGUN): Lost,
     (Unavailable, "before this request finished"): Lost,
     (Unavailable, "before this call finished"): Lost,
     (Unavailable, "reset before headers"): Lost,  # Envoy
