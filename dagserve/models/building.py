@@ -76,20 +76,20 @@ class VersionBuilder:
 
     def _load(self, candidate: Candidate, service: Service, fit: "Fit") -> tuple["Hosted | None", LoadedModel]:
         if not runs_elsewhere(self.settings):
-            return None, self._run(functools.partial(self._load_here, candidate), candidate)
+            return None, self._run(functools.partial(self._load_here, candidate, service), candidate)
         from dagserve.models.elsewhere import host_model
 
         if candidate.number is None and candidate.live.pinned is None:
             candidate.number = self._first_number
         return host_model(service, self.name, self.settings, self.options, candidate, fit, self._digests)
 
-    def _load_here(self, candidate: Candidate) -> LoadedModel:
+    def _load_here(self, candidate: Candidate, service: Service) -> LoadedModel:
         replicas = self.settings.replicas or len(self.options.device) or 1
         if self.record is None or not candidate.is_first:
             return candidate.load(replicas)
         from dagserve.models.elsewhere import load_on_record
 
-        return load_on_record(self.record, self.name, self.options, candidate, replicas)
+        return load_on_record(self.record, service, self.name, self.options, candidate, replicas)
 
     def _route(
         self,

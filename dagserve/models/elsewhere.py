@@ -6,7 +6,7 @@ If the model itself has the executor, one worker describes it to the process tha
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -25,7 +25,7 @@ from dagserve.models.storage.sealing import read_key
 from dagserve.runtime.batch import Batch
 from dagserve.runtime.devices import gpus_among
 from dagserve.runtime.service import Service
-from dagserve.runtime.workers.agreement import Record, Weights
+from dagserve.runtime.workers.agreement import Record, Weights, exempt
 from dagserve.runtime.workers.hosting import Hosted
 from dagserve.steps.op import OpSettings
 from dagserve_ext.signature import Binder
@@ -62,16 +62,23 @@ def host_model(
 
 
 def load_on_record(
-    record: Record, name: str, options: ModelOptions, candidate: Candidate, replicas: int
+    record: Record, service: Service, name: str, options: ModelOptions, candidate: Candidate, replicas: int
 ) -> LoadedModel:
     """For a model inside an op, in one of the op's workers."""
+    source = source_of(options, candidate.live)
+    if source in record:
+        return candidate.load(replicas)
     loaded, content = _load_and_digest(candidate, replicas)
-    live = candidate.live
-    place = options.label if live.url is None else live.url.identity(live.storage_options)
-    source = place, live.pinned, live.filename, *map(str, options.companions)
     if content:
         record.setdefault(source, Weights(name, candidate.number, content))
+        service.on_close(lambda _: exempt(record, source))
     return loaded
+
+
+def source_of(options: ModelOptions, live: LiveOptions) -> Hashable:
+    """What a record knows a model by."""
+    place = options.label if live.url is None else live.url.identity(live.storage_options)
+    return place, live.pinned, live.filename, *map(str, options.companions)
 
 
 class _Portrait(Predictor):
@@ -137,8 +144,8 @@ def _load_and_digest(candidate: Candidate, replicas: int, expected: bytes | None
         if expected not in (None, content):
             raise ModelError("its files differ from those that it started with; close it and start it again")
         yield
-        if files != _files_of(paths):
-            raise ModelError("its files changed while it loaded")
+        if changed := files.items() ^ _files_of(paths).items():
+            raise ModelError(f"its files changed while it loaded, such as {min(changed)[0].name}")
 
     return candidate.load(replicas, guard), content
 

@@ -20,7 +20,7 @@ from dagserve.runtime.batch import Batch
 from dagserve.runtime.devices import with_download
 from dagserve.runtime.placement import Placement, Pool
 from dagserve.runtime.service import Service
-from dagserve.runtime.workers.agreement import record_for
+from dagserve.runtime.workers.agreement import exempt, record_for
 from dagserve.steps.op import OpSettings
 from dagserve.steps.step import Step
 
@@ -141,6 +141,10 @@ class Model(Step[..., Any]):
             raise Closed(f"{self.name!r} is closed; call start() to use it again")
         if runs_elsewhere(self.settings):
             raise ModelError(_FIXED_IN_WORKERS)
+        if (record := record_for(self)) is not None:
+            from dagserve.models.elsewhere import source_of
+
+            exempt(record, source_of(self.load_options, self.live_options))
         if self._door.stand_in:  # Nothing else may be keeping the model itself open.
             return self._running()
         with self._running() as reloader:  # A lease held through the change would keep `close` and exit from ending it.

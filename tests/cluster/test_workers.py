@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import dagserve as ds
+from dagserve.runtime.workers import agreement
 from tests.cluster.support import PATIENCE, Board, Doubler, Engine, Picky, Scaler, cube, cube_and_double, scaler, until
 from tests.core.support import (
     WAYS,
@@ -206,6 +207,44 @@ def test_workers_never_answer_from_different_models_inside_an_op(pool, board, tm
         assert cause in str(refusal)
         step.close()
         assert step.start()(None)["y"] == 5
+
+
+def for_each_call(declare):
+    def evaluate(board):
+        with declare() as model:
+            return model(once_both_are_here(board))
+
+    return evaluate
+
+
+def reloading(declare):
+    model = declare()
+
+    def answer(board):
+        model.reload()
+        return model(once_both_are_here(board))
+
+    return answer
+
+
+@pytest.mark.parametrize("holder", [for_each_call, reloading])
+def test_an_op_that_loads_its_model_anew_is_not_held_to_the_first(processes, board, tmp_path, holder):
+    declare = functools.partial(
+        ds.Model, publish(tmp_path, 1), backend=functools.partial(Scaler, board=Board(tmp_path))
+    )
+    with ds.op(holder(declare), pool=processes) as step:
+        assert answers_after(lambda: publish(tmp_path, 2), step, board) == {1, 2}
+
+
+def test_models_that_an_op_has_closed_do_not_pile_up_in_its_replies(processes, tmp_path):
+    def evaluate(count):
+        for number in range(count):
+            folder = publish(tmp_path / str(number), 1)
+            ds.Model(folder, backend=functools.partial(Scaler, board=Board(tmp_path))).start().close()
+        return len(agreement.current_record.get())
+
+    with ds.op(evaluate, pool=processes) as step:
+        assert step(agreement._MOST_EXEMPT + 5) == agreement._MOST_EXEMPT
 
 
 def test_tuning_leaves_the_number_of_calls_to_the_workers(processes, board, tmp_path):

@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from dagserve.errors import ModelError
 
+_MOST_EXEMPT = 64  # Every reply carries them, and an op may open another model for each call.
+
 
 class Weights(NamedTuple):
     model: str
@@ -17,8 +19,8 @@ class Weights(NamedTuple):
     digest: bytes
 
 
-Record: TypeAlias = dict[Hashable, Weights]
-"""By where each model comes from."""
+Record: TypeAlias = dict[Hashable, Weights | None]
+"""By where each model comes from. `None` is for one that is exempt."""
 
 current_record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("dagserve record", default=None)
 """That of the op whose call is running, for the models that a module holds or that the op makes itself."""
@@ -36,11 +38,18 @@ def record_for(model: object) -> Record | None:
     return _records.get(model, current_record.get())
 
 
+def exempt(record: Record, source: Hashable) -> None:
+    """An op that reloads a model, or closes it and goes on, means to see its files change."""
+    record[source] = None
+    for each in [each for each, weights in record.copy().items() if weights is None][:-_MOST_EXEMPT]:
+        record.pop(each, None)
+
+
 def disagreement(agreed: Record, record: Record) -> ModelError | None:
     """The first worker to tell of a model decides, and is added to `agreed`."""
+    agreed.update({source: None for source, theirs in record.items() if theirs is None and source in agreed})
     for source, theirs in record.items():
-        first = agreed.setdefault(source, theirs)
-        if theirs != first:
+        if theirs is not None and (first := agreed.setdefault(source, theirs)) is not None and theirs != first:
             found = "other files" if theirs.version == first.version else f"version {theirs.version}"
             return ModelError(
                 f"a worker loaded {found} of {theirs.model!r}, and would not answer as the first worker did. "
