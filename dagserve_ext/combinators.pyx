@@ -10,10 +10,12 @@ from dagserve_ext.gate cimport Gate
 from dagserve_ext.invocation cimport Lender
 from dagserve_ext.nests cimport note_protected, read_only_args, read_only_kwargs
 from dagserve_ext.pool cimport Driver
-from dagserve_ext.threads cimport now
+from dagserve_ext.threads cimport Parker, now
 
 cdef Py_ssize_t ITEMS_AT_ONCE = 128
 cdef Py_ssize_t MOST_QUEUED_ITEMS = 4096
+cdef Py_ssize_t ITEMS_BEFORE_PAUSING = 512
+cdef int PAUSE = 20_000
 
 
 cdef bint _has_no_limit(Runner top) except -1:
@@ -63,6 +65,8 @@ cdef class EachCall(Call):
         cdef Py_ssize_t index, enough = max(ITEMS_AT_ONCE, 2 * runner.width)
         if self.results is None and not self.done:
             self.unpack(here)
+        elif self.started - self.finished >= ITEMS_BEFORE_PAUSING and (<EachRunner>self.runner).is_unlimited:
+            self.pause(here)
         results, shared, kwargs = self.results, self.args, self.kwargs
         if self.done:
             return self.release()
@@ -83,6 +87,12 @@ cdef class EachCall(Call):
             self.ready(here)
         else:
             self.args = self.kwargs = None
+
+    cdef int pause(self, Driver here) except -1:
+        """Items that run elsewhere cannot end without the GIL. Piled up, they would set off full garbage collections."""
+        here.expose(True)
+        Parker().park(now() + PAUSE)
+        here.time = now()
 
     cdef int unpack(self, Driver here) except -1:
         cdef tuple args = self.args
