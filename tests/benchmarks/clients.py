@@ -9,6 +9,7 @@ import time
 import types
 
 import grpc
+import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from dagserve.serving.oip.body import join_body
@@ -74,7 +75,7 @@ def first_reply(connection, request):
 
 def round_trip(connection, request, reply_size):
     """A function that sends and receives, from and into memory that is already there."""
-    reply = bytearray(reply_size)
+    request, reply = np.frombuffer(request, np.uint8).copy(), np.empty(reply_size, np.uint8)
 
     def there_and_back():
         connection.sendall(request)

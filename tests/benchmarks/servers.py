@@ -13,7 +13,7 @@ HOST = "127.0.0.1"
 
 
 def quick_socket():
-    """Where the system's congestion control is BBR, its pacing would nearly double a large message's time."""
+    """Where the system's congestion control is BBR, its pacing would add a fifth to a large message's time."""
     made = socket.socket()
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     made.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
@@ -93,7 +93,7 @@ def floors(model, port, grpc_port):
     with quick_socket() as listener:
         listener.bind((HOST, port))
         listener.listen()
-        buffer = memoryview(bytearray(2**29))
+        buffer = np.empty(2**29, np.uint8).data  # NumPy asks for huge pages, as in dagserve.
         while True:
             with listener.accept()[0] as client:
                 while size := int.from_bytes(client.recv(8, socket.MSG_WAITALL)):
