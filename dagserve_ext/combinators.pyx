@@ -14,7 +14,6 @@ from dagserve_ext.threads cimport Parker, now
 
 cdef Py_ssize_t ITEMS_AT_ONCE = 128
 cdef Py_ssize_t MOST_QUEUED_ITEMS = 4096
-cdef Py_ssize_t ITEMS_BEFORE_PAUSING = 512
 cdef int PAUSE = 20_000
 
 
@@ -65,7 +64,7 @@ cdef class EachCall(Call):
         cdef Py_ssize_t index, enough = max(ITEMS_AT_ONCE, 2 * runner.width)
         if self.results is None and not self.done:
             self.unpack(here)
-        elif self.started - self.finished >= ITEMS_BEFORE_PAUSING and (<EachRunner>self.runner).is_unlimited:
+        elif self.started - self.finished >= ITEMS_AT_ONCE and (<EachRunner>self.runner).is_unlimited:
             self.pause(here)
         results, shared, kwargs = self.results, self.args, self.kwargs
         if self.done:

@@ -25,9 +25,9 @@ def grown(usual, make_measure):
     return compare
 
 
-def called(make_step, make_input, way=by_call):
+def called(make_step, make_input, way=by_call, seconds=0.05):
     def make_measure(size, stack):
-        measure = timed(partial(way, stack.enter_context(make_step(size)), make_input(size)), 0.05)
+        measure = timed(partial(way, stack.enter_context(make_step(size)), make_input(size)), seconds)
         return lambda: measure() / size
 
     return make_measure
@@ -98,7 +98,10 @@ ROWS = {
     "4,000 futures at once, per call": grown(400, called(lambda _: chain(3), numbers, all_submitted)),
     "each over 100,000 items, per item": grown(10_000, called(lambda _: ds.each(ds.op(increment)), numbers)),
     "each over 100,000 items of a pipeline, per item": grown(10_000, called(lambda _: ds.each(chain(3)), numbers)),
-    "each over 10,000 async calls, per item": grown(1000, called(lambda _: ds.each(ds.op(increment_soon)), numbers)),
+    # In long rounds, so that both sizes meet their share of full garbage collections.
+    "each over 10,000 async calls, per item": grown(
+        1000, called(lambda _: ds.each(ds.op(increment_soon)), numbers, seconds=1)
+    ),
     "each over 100,000 batched rows, per item": grown(
         10_000, called(lambda size: ds.each(batched(size)), lambda size: list(floats(size, 1, 4)))
     ),
