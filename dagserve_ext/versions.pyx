@@ -23,9 +23,10 @@ cdef frozenset _since_last_swap = frozenset()
 
 cdef frozenset versions_key(Scope scope):
     """Equal for two requests only if neither has pinned a version that the other would not see."""
-    if not _since_last_swap or not scope.pins:
+    cdef dict pins = scope.pins  # Held here, since copying may yield to the end of the request.
+    if not _since_last_swap or not pins:
         return _since_last_swap
-    outdated = [(<Version>version).serial for version in scope.pins.copy().values() if (<Version>version).outdated]
+    outdated = [(<Version>version).serial for version in pins.copy().values() if (<Version>version).outdated]
     return _since_last_swap.union(outdated) if outdated else _since_last_swap
 
 
