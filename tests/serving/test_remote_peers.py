@@ -154,10 +154,10 @@ def test_a_redirect_is_not_followed():
 
 def test_a_server_that_dies_in_a_reply_or_freezes_is_passed_over():
     with Scripted() as sound, Scripted() as broken, ds.Remote([sound.url, broken.url], "step", retries=1) as step:
-        broken.infer = lambda body: Last(reply(ONE)[:-5])
-        eventually(lambda: step([7]).tolist() == [7] and broken.posts)
-        broken.infer = echo
-        eventually(lambda: step([7]).tolist() == [7] and len(broken.posts) > 1)
+        eventually(lambda: step([7]).tolist() == [7] and sound.posts)  # Until then, a retry has nowhere else to go.
+        for broken.infer in (lambda body: Last(reply(ONE)[:-5]), echo):
+            broken.posts.clear()
+            eventually(lambda: step([7]).tolist() == [7] and broken.posts)
         broken.infer = broken.get = lambda asked: b""
         before = len(broken.posts)
         while len(broken.posts) == before:
