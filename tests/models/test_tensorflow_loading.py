@@ -1,12 +1,15 @@
 """Each of TensorFlow's formats loads, however it is named, or is refused with its cause."""
 
+import gc
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from dagserve.backends.predictor import TensorSpec
+from dagserve.backends.tensorflow import protos
 from dagserve.errors import ModelError
 from tests.models import builders
 from tests.models.builders import DENSE_ANSWER, ROWS, WEIGHTS, frozen, graph_saved_as, new_session, tf, v1
@@ -15,6 +18,12 @@ from tests.models.support import LFS_POINTER, answer, call, loaded
 
 def assert_dense(source, **options):
     np.testing.assert_array_equal(answer(source, ROWS, **options), DENSE_ANSWER, strict=True)
+
+
+def test_nested_message_classes_are_never_collected():
+    entry = weakref.ref(protos.new("NodeDef").attr.GetEntryClass())
+    gc.collect()
+    assert entry() is not None
 
 
 def test_a_saved_model_describes_itself(dense):

@@ -1,6 +1,8 @@
 """Message classes from declarations, and large fields beside them."""
 
+import gc
 import random
+import weakref
 
 import pytest
 from google.protobuf import descriptor_pool, json_format
@@ -39,6 +41,14 @@ def test_every_kind_of_field_makes_a_round_trip():
     }
     with pytest.raises(KeyError):
         descriptor_pool.Default().FindMessageTypeByName("test.boxes.Box")
+
+
+def test_nested_classes_are_never_collected():
+    """protobuf would hand one to another thread while it is being taken apart."""
+    kinds = [type(shapes.Shape().axes.add()), boxes.Box().by_name.GetEntryClass(), type(boxes.Box().version)]
+    kinds = [weakref.ref(kind) for kind in kinds]
+    gc.collect()
+    assert all(kind() for kind in kinds)
 
 
 def test_a_malformed_declaration_is_named():

@@ -10,6 +10,7 @@ import re
 from typing import Any, TypeAlias
 
 from dagserve.backends.formats import decode_text
+from dagserve.backends.message_classes import message_classes
 from dagserve.backends.tensorflow.wheel import wheel_folder
 from dagserve.errors import ModelError, import_extra
 
@@ -35,12 +36,12 @@ def _classes() -> dict[str, Any]:
 def _build_classes() -> dict[str, Any]:
     packages = wheel_folder().parent
     pool = _protobuf("descriptor_pool").DescriptorPool()
-    files: list[str] = []
+    files: list[Any] = []
 
     @functools.cache
     def add(module: str) -> None:
         if module.startswith("google."):
-            pool.AddSerializedFile(importlib.import_module(module).DESCRIPTOR.serialized_pb)
+            files.append(pool.AddSerializedFile(importlib.import_module(module).DESCRIPTOR.serialized_pb))
             return
         source = (packages / f"{module.replace('.', '/')}.py").read_text(encoding="utf-8")
         for package, name in re.findall(r"^from (\S+) import (\w+_pb2)\b", source, re.M):
@@ -48,11 +49,11 @@ def _build_classes() -> dict[str, Any]:
         descriptor = re.search(r"AddSerializedFile\((b'.*')\)$", source, re.M)
         if descriptor is None:
             raise ModelError(f"this TensorFlow is too old or too new: {module} holds no serialised descriptor")
-        files.append(pool.AddSerializedFile(ast.literal_eval(descriptor[1])).name)
+        files.append(pool.AddSerializedFile(ast.literal_eval(descriptor[1])))
 
     for module in _ROOT_MODULES:
         add(module)
-    return dict(_protobuf("message_factory").GetMessageClassesForFiles(files, pool))
+    return message_classes(each for file in files for each in file.message_types_by_name.values())
 
 
 def new(type_name: str, /, **fields: Any) -> Message:

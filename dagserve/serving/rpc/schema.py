@@ -7,7 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2  # type: ignore[import-untyped]
+from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, wrappers_pb2  # type: ignore[import-untyped]
+
+from dagserve.backends.message_classes import message_classes
 
 Message: TypeAlias = Any  # The classes are made at run time, so a type checker cannot know their fields.
 
@@ -19,7 +21,16 @@ _FIELD = re.compile(
     r"|(?P<type>[\w.]+)(?:(?P<optional>\?)| in (?P<oneof>\w+))?)"
 )
 _POOL = descriptor_pool.DescriptorPool()
-_WELL_KNOWN = [_POOL.AddSerializedFile(each.DESCRIPTOR.serialized_pb).name for each in (any_pb2, wrappers_pb2)]
+_classes: dict[str, Any] = {}
+
+
+def _add_file(serialised: bytes) -> Any:
+    file = _POOL.AddSerializedFile(serialised)
+    _classes.update(message_classes(file.message_types_by_name.values()))
+    return file
+
+
+_WELL_KNOWN = [_add_file(each.DESCRIPTOR.serialized_pb).name for each in (any_pb2, wrappers_pb2)]
 
 
 class Schema:
@@ -49,8 +60,8 @@ class Schema:
         for path, values in (enums or {}).items():
             outer, _, name = path.rpartition(".")
             scopes[outer].enum_type.add(name=name, value=[{"name": key, "number": values[key]} for key in values])
-        for name, descriptor in _POOL.AddSerializedFile(file.SerializeToString()).message_types_by_name.items():
-            setattr(self, name, message_factory.GetMessageClass(descriptor))
+        for name, descriptor in _add_file(file.SerializeToString()).message_types_by_name.items():
+            setattr(self, name, _classes[descriptor.full_name])
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"no message is declared as {name!r}")
