@@ -352,7 +352,7 @@ def test_only_so_many_streams_may_be_open(serve, monkeypatch):
 
 
 def test_spare_threads_end_and_come_again(monkeypatch):
-    monkeypatch.setattr(threads, "_SPARE_SECONDS", 0.001)
+    monkeypatch.setattr("dagserve_ext.pool.SPARE_THREAD_SECONDS", 0.001)
     pool, before = threads.CallThreads(), threading.active_count()
     for _ in range(20):
         together = threading.Barrier(5)

@@ -9,9 +9,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from dagserve.runtime.futures import settle
+from dagserve_ext import pool
 from dagserve_ext.threads import Crew
-
-_SPARE_SECONDS = 10.0
 
 
 class CallThreads:
@@ -46,7 +45,7 @@ class CallThreads:
     def _next_job(self) -> Callable[[], None] | None:
         while True:
             with contextlib.suppress(queue.Empty):
-                job = self._jobs.get(timeout=_SPARE_SECONDS)
+                job = self._jobs.get(timeout=pool.SPARE_THREAD_SECONDS)
                 if job is None:
                     self._jobs.put(None)
                 return job
