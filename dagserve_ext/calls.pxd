@@ -136,7 +136,7 @@ cdef inline bint may_begin(Call call) noexcept:
     return True
 
 
-cdef inline void pace(Runner runner, int64_t elapsed) noexcept:
+cdef inline void note_run_time(Runner runner, int64_t elapsed) noexcept:
     runner.last_run = elapsed
     # An op is slow if waking another thread would have paid off.
     if elapsed > 50_000:

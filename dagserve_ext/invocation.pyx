@@ -5,7 +5,7 @@ from contextvars import ContextVar
 cimport cython
 from cpython.contextvars cimport get_value_no_default
 
-from dagserve_ext.calls cimport may_begin, pace, runs_serially
+from dagserve_ext.calls cimport may_begin, note_run_time, runs_serially
 from dagserve_ext.deadlock cimport shared_loop, start_waiting, stop_waiting
 from dagserve_ext.pool cimport Task
 from dagserve_ext.threads cimport NEVER, now
@@ -118,7 +118,7 @@ cdef class Invocation(Call):
         value = function(*args) if kwargs is None else function(*args, **kwargs)
         args = kwargs = None
         here.time = now()
-        pace(lender, here.time - self.began)
+        note_run_time(lender, here.time - self.began)
         self.conclude(value, None, here)
 
     cdef int crash(self, error, Driver here) except -1:

@@ -37,7 +37,7 @@ cpdef object to_json(name, cnp.ndarray tensor):
         tensor = tensor.astype(tensor.dtype.newbyteorder("="), order="C")
     if tensor.ndim and _is_finite(tensor):
         return tensor
-    text = dump(tensor) if tensor.ndim else dump(tensor.ravel())[1:-1]
+    text = dump(tensor) if tensor.ndim else dump(tensor.ravel()).strip(b"[]")
     nulls = tensor[~np.isfinite(tensor)]  # As the library writes them.
     spelled = _SPELLINGS[np.isposinf(nulls) + 2 * np.isneginf(nulls)]
     return orjson.Fragment(text.replace(b"null", b"%b") % tuple(spelled.tolist()))

@@ -12,7 +12,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from dagserve_ext.calls cimport Call, Runner, add_note, expired, may_begin, pace, time_on
+from dagserve_ext.calls cimport Call, Runner, add_note, expired, may_begin, note_run_time, time_on
 from dagserve_ext.counters cimport record
 from dagserve_ext.nests cimport read_only
 from dagserve_ext.pool cimport Driver
@@ -277,7 +277,7 @@ cdef class NodeTask(Call):
         cdef int64_t wait = self.node_began - self.created, run = ended - self.node_began
         here.time = self.created = ended
         self.node_began = 0
-        pace(self.runner, run)
+        note_run_time(self.runner, run)
         if error is None:
             while self.first_child is not None:  # Calls that the op did not wait for outlive its successors' failures.
                 self.first_child._detach()
