@@ -7,11 +7,13 @@ import numpy as np
 from dagserve_ext.errors import BatchError, Error
 
 cimport cython
+from cpython.dict cimport PyDict_Update
 from libc.stdint cimport int64_t
 
 from dagserve_ext.calls cimport Call, Scope, may_begin, runs_serially, time_on
 from dagserve_ext.clock cimport Timer
 from dagserve_ext.deadlock cimport start_waiting, stop_waiting
+from dagserve_ext.dicts cimport copy_of
 from dagserve_ext.gate cimport Gate, Ticket
 from dagserve_ext.heap cimport Entry, Heap
 from dagserve_ext.invocation cimport Invocation
@@ -58,6 +60,13 @@ cdef class RowsTicket(Ticket):
 @cython.final
 cdef class TicketSlice(Slice):
     cdef RowsTicket ticket
+
+
+cdef Ticket _first_unfinished(list slices):
+    for piece in slices:
+        if not (<TicketSlice>piece).ticket.done:
+            return (<TicketSlice>piece).ticket
+    return None
 
 
 @cython.final
@@ -162,7 +171,7 @@ cdef class Batch(Call):
     cdef bint shares_versions_with(self, Scope scope) except -1:
         """The op called models. Pin their versions for a request, unless it has seen others meanwhile."""
         cdef dict pins = scope.shared_pins()
-        return all([pins.setdefault(runner, version) is version for runner, version in self.scope.pins.copy().items()])
+        return all([pins.setdefault(runner, version) is version for runner, version in copy_of(self.scope.pins).items()])
 
     cdef int recover(self, error, Py_ssize_t shares, Driver here) except -1:
         """Run the calls again in `shares` smaller batches, until the one at fault is alone."""
@@ -215,7 +224,7 @@ cdef class Batcher(Gate):
 
     cdef int hurry(self, int change) except -1:
         self.hurried += change
-        for groups in self.groups.copy().values():
+        for groups in copy_of(self.groups).values():
             for group in groups:
                 self.review(<Group>group, False)
         self.call_servers(None, False)
@@ -323,17 +332,16 @@ cdef class Batcher(Gate):
         self.queue.push(group)
 
     cdef Ticket head(self):
-        cdef Group group
-        while self.reruns:
-            for piece in <list>self.reruns[0]:
-                if not (<TicketSlice>piece).ticket.done:
-                    return (<TicketSlice>piece).ticket
-            self.reruns.popleft()
-        while self.queue.size:
-            group = <Group>self.queue.top()
-            if group.tickets.size:
-                return <Ticket>group.tickets.top()
-            self.queue.remove(group)  # Whoever emptied it is about to review it.
+        # No variable here keeps what is thrown out, so each turn frees last and the next looks afresh.
+        while self.backlog():
+            if self.reruns:
+                if (ticket := _first_unfinished(<list>self.reruns[0])) is not None:
+                    return ticket
+                self.reruns.popleft()
+            elif (<Group>self.queue.top()).tickets.size:
+                return <Ticket>(<Group>self.queue.top()).tickets.top()
+            else:
+                self.queue.remove(self.queue.top())  # Whoever emptied it is about to review it.
         return None
 
     cdef Py_ssize_t backlog(self) noexcept:
@@ -371,7 +379,7 @@ cdef class Batcher(Gate):
                 stop_waiting(piece.ticket)
             batch.scope.depth = max(batch.scope.depth, piece.ticket.scope.depth)
             if piece.ticket.scope.pins and not self.layout.is_engine:
-                batch.scope.pins.update(piece.ticket.scope.pins)
+                PyDict_Update(batch.scope.pins, piece.ticket.scope.pins)
             batch.scope.record = batch.scope.record or piece.ticket.scope.record
         if 0 < rows < self.max_rows and self.queue.size:
             self._note_why_apart(piece.rows)

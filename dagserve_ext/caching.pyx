@@ -13,6 +13,7 @@ cimport cython
 cimport numpy as cnp
 
 from dagserve_ext.calls cimport Call, Runner, Version, expired
+from dagserve_ext.dicts cimport copy_of
 from dagserve_ext.nests cimport fresh_read_only, snapshot
 from dagserve_ext.pool cimport Driver
 
@@ -118,7 +119,7 @@ cdef class CachedCall(Call):
         if self.done:
             return 0
         if self.failure is not None:
-            return self.end(None, _copy_of(self.failure), here)
+            return self.end(None, _twin_of(self.failure), here)
         if self.key is None:
             self.key = _key_of_call(args, kwargs)
             if self.answer(cache.results.get(self.key), here):
@@ -163,7 +164,7 @@ cdef class CachedCall(Call):
         if error is None and key is not None:
             try:
                 result = Result.__new__(Result)
-                result.versions = [(runner, (<Version>version).serial) for runner, version in (pins or {}).copy().items()]
+                result.versions = [(runner, (<Version>version).serial) for runner, version in copy_of(pins or {}).items()]
                 result.value = snapshot(value)
                 value = fresh_read_only(result.value)
             except BaseException as problem:
@@ -172,7 +173,7 @@ cdef class CachedCall(Call):
             while len(cache.results) > cache.size:
                 cache.results.popitem(last=False)
         # An error that came of this request's own deadline is not for the others. The copy is made before it gets notes.
-        failure = _copy_of(error) if self.followers and isinstance(error, Exception) and not expired(self.scope) else None
+        failure = _twin_of(error) if self.followers and isinstance(error, Exception) and not expired(self.scope) else None
         self.dismiss(result, failure, here)
         self.end(value, error, here)
 
@@ -197,7 +198,7 @@ def _name(item):
     return item[0]
 
 
-cdef object _copy_of(error):
+cdef object _twin_of(error):
     """Each request adds notes of its own."""
     try:
         twin = copy.copy(error)

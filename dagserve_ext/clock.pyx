@@ -77,7 +77,7 @@ cdef class Clock:
             self.timers.remove(timer)
             timer.fire()
             timer = None  # Not between the next test and its update.
-        for subject in self.watchlist[:]:
+        for subject in list(self.watchlist):  # A slice would allocate between finding the items and copying them.
             if (<Watched>subject).watched:
                 (<Watched>subject).look()
 

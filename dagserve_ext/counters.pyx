@@ -2,6 +2,8 @@
 
 cimport cython
 
+from dagserve_ext.dicts cimport copy_of
+
 
 @cython.final
 @cython.no_gc
@@ -22,10 +24,10 @@ cdef class Counters:
                 self.overall.record_batch(rows, batch, run)
 
     def batch_sizes(self):
-        return {rows: tally[0] for rows, tally in sorted(self.batches.copy().items())}
+        return {rows: tally[0] for rows, tally in sorted(copy_of(self.batches).items())}
 
     def batch_seconds(self):
-        return {rows: tally[1] / 1e9 for rows, tally in sorted(self.batches.copy().items())}
+        return {rows: tally[1] / 1e9 for rows, tally in sorted(copy_of(self.batches).items())}
 
     def replica_seconds(self):
         cdef Counters whole = self.overall or self
@@ -33,7 +35,7 @@ cdef class Counters:
 
     def unfused_reasons(self):
         cdef Counters whole = self.overall or self
-        return whole.unfused.copy()
+        return copy_of(whole.unfused)
 
     def elapsed(self):
         return max(self.last - self.first, 0) / 1e9

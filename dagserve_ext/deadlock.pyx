@@ -6,6 +6,8 @@ loop. A resource is stuck when all its holders wait for stuck resources. Only ne
 
 from dagserve_ext.errors import Error
 
+from dagserve_ext.dicts cimport copy_of
+
 cdef dict _holders_by_waiter = {}
 cdef Resource _loop = Resource(
     1, "an async op made a blocking call that needs the event loop which it blocks; use `await step.acall(...)` there"
@@ -77,7 +79,7 @@ cdef int block_loop(Call request) except -1:
 
 cdef bint _is_stuck(Resource resource) except -1:
     cdef Call holder
-    waits = [((<Call>call).awaited, holders) for call, holders in _holders_by_waiter.copy().items()]
+    waits = [((<Call>call).awaited, holders) for call, holders in copy_of(_holders_by_waiter).items()]
     stuck = {awaited for awaited, _ in waits}
     while resource in stuck:
         blocked = {}

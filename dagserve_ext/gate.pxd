@@ -43,4 +43,4 @@ cdef class Gate(Lender):
     cdef Invocation take(self, function, Driver here)
     cdef int call_servers(self, Driver here, bint arriving) except -1
     cdef int serve(self, Driver here) except -1
-    cdef bint _serves_itself(self, Driver here, bint arriving) except -1
+    cdef bint _serves_itself(self, Driver here, Ticket head, bint arriving) except -1

@@ -202,17 +202,17 @@ cdef class Gate(Lender):
             self.servers += 1
             self.nested_servers += server.depth
             server.waiting = True
-            if self._serves_itself(here, arriving) and (here.is_worker or here.may_run(server)):
+            if self._serves_itself(here, head, arriving) and (here.is_worker or here.may_run(server)):
                 server.owner = None if here.is_worker else here
                 here.add(server)
             else:
                 self.pool.push(server)
 
-    cdef bint _serves_itself(self, Driver here, bint arriving) except -1:
+    cdef bint _serves_itself(self, Driver here, Ticket head, bint arriving) except -1:
         if here is None:
             return False
         if not here.is_worker:
-            return self.head().scope.caller is here
+            return head.scope.caller is here
         if here.home is self.pool:  # On a `Pool`, other ops get their turn.
             return self.pool.kind == PoolKind.GATE or not self.pool.queue.size
         # A worker with more requests upstream goes on with them, and they fill the batch while a server wakes.
@@ -223,6 +223,7 @@ cdef class Gate(Lender):
         cdef Ticket head = self.head()
         while head is not None and head.is_held_back():
             self.hold_back(head)
+            head = None  # Not between finding the next and taking it.
             head = self.head()
         if head is None or not self.free:
             return 0

@@ -9,6 +9,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from dagserve_ext.calls cimport Call, Runner, Version, time_on
+from dagserve_ext.dicts cimport copy_of
 from dagserve_ext.nests cimport count_bytes, snapshot
 from dagserve_ext.pool cimport Driver
 from dagserve_ext.routing cimport Address, address_of
@@ -23,10 +24,9 @@ cdef frozenset _since_last_swap = frozenset()
 
 cdef frozenset versions_key(Scope scope):
     """Equal for two requests only if neither has pinned a version that the other would not see."""
-    cdef dict pins = scope.pins  # Held here, since copying may yield to the end of the request.
-    if not _since_last_swap or not pins:
+    if not _since_last_swap or not scope.pins:
         return _since_last_swap
-    outdated = [(<Version>version).serial for version in pins.copy().values() if (<Version>version).outdated]
+    outdated = [(<Version>version).serial for version in copy_of(scope.pins).values() if (<Version>version).outdated]
     return _since_last_swap.union(outdated) if outdated else _since_last_swap
 
 

@@ -57,7 +57,7 @@ class ExecutorLauncher:
 
     def rescue(self) -> None:
         """Take back the jobs that ops wait for and no worker has begun."""
-        for future, job in self._occupancy.rescuable.copy().items() if self._occupancy.calling_steps else ():
+        for future, job in dict(self._occupancy.rescuable).items() if self._occupancy.calling_steps else ():
             if job.call.is_awaited_by_an_op():
                 job.is_rescued = True
                 future.cancel()

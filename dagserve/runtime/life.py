@@ -70,7 +70,7 @@ class Life(Door):
             # Python would end the thread in the middle of an engine's code, which aborts the process.
             raise Closed(f"{name!r} is closed, as the program is exiting")
         _lives[self] = None
-        for counters in self.ledger.copy():
+        for counters in list(self.ledger):
             if counters not in _counted:  # Its step was replaced in a body, and has since been dropped.
                 self.ledger.pop(counters, None)
         stand_ins = watch_stand_ins()

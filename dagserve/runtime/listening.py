@@ -27,6 +27,6 @@ def listen(listener: Callable[[Record], object], *, values: bool = False) -> Cal
 
 def _announce() -> None:
     announced = None
-    while announced != (current := _listening.copy()):  # Another thread may have announced an older state.
+    while announced != (current := dict(_listening)):  # Another thread may have announced an older state.
         set_listeners(tuple(each for each, _ in current.values()), any(values for _, values in current.values()))
         announced = current

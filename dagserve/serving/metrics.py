@@ -19,7 +19,7 @@ class _Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         replies = CounterMetricFamily("dagserve_replies", "Replies, by status.", labels=["transport", "status"])
-        for (transport, status), count in self._gateway.replies.copy().items():
+        for (transport, status), count in dict(self._gateway.replies).items():
             replies.add_metric([transport, str(status)], count)
         yield replies
         yield from self._steps.collect()

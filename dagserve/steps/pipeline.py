@@ -65,7 +65,7 @@ class Pipeline(Decorated[P, R]):
 
     def _trace(self, to_build: bool = False) -> _Trace:
         """The body runs once per start: a trace that was needed ahead of a start is kept for it."""
-        for latest in self._traces[:]:
+        for latest in list(self._traces):
             if not latest.bindings.changed() and not (to_build and latest.was_built):
                 return latest
         function = function_of(self.function)

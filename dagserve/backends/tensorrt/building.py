@@ -86,7 +86,7 @@ class Progress:
             now = time.monotonic()
             if now - self._reported >= REPORT_SECONDS:
                 self._reported = now
-                phases = ", ".join(f"{name} {done}/{steps}" for name, (done, steps) in self._phases.copy().items())
+                phases = ", ".join(f"{name} {done}/{steps}" for name, (done, steps) in dict(self._phases).items())
                 print(f"building an engine for {self._label}, {now - self._began:.0f} s: {phases}", file=sys.stderr)
         except KeyboardInterrupt as interrupt:  # TensorRT would only print it.
             self.interrupt = interrupt

@@ -51,7 +51,7 @@ class PrometheusCollector:
 
     def collect(self) -> "list[Metric]":
         families = {family.name: family for family in self.describe()}
-        for name, reference in self._steps.copy().items():
+        for name, reference in dict(self._steps).items():
             step = reference()
             try:
                 samples = [] if step is None else list(_step_samples(step))

@@ -41,7 +41,7 @@ def record_for(model: object) -> Record | None:
 def exempt(record: Record, source: Hashable) -> None:
     """An op that reloads a model, or closes it and goes on, means to see its files change."""
     record[source] = None
-    for each in [each for each, weights in record.copy().items() if weights is None][:-_MOST_EXEMPT]:
+    for each in [each for each, weights in dict(record).items() if weights is None][:-_MOST_EXEMPT]:
         record.pop(each, None)
 
 

@@ -109,7 +109,7 @@ class ProcessLauncher:
                         self._end(trip, None, _own_copy(error))
                 else:
                     with contextlib.suppress(Closed):
-                        for action in self.while_busy[:]:
+                        for action in list(self.while_busy):
                             action()
 
     def _stop(self, deadline: Deadline) -> None:

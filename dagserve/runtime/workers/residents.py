@@ -179,13 +179,13 @@ class Order:
                 reply.outcome = pack(error, known, self.main_by_name).detached()
         finally:
             current_record.set(outer_record)
-        reply.record = record.copy()
+        reply.record = dict(record)
         return reply
 
     def _guest(self) -> _Guest:
         with _guard:
             if self.token not in _guests:
-                if self.token in tuple(_departed):
+                if self.token in list(_departed):
                     raise Closed(f"{self.terms.name!r} was closed before the call reached its worker")
                 _guests[self.token] = _Guest(self.terms)
             return _guests[self.token]
@@ -207,7 +207,7 @@ class Order:
 
 def release(tokens: Collection[str]) -> bool:
     """Close these ops in this worker for good, and tell whether it had any of them."""
-    _departed.extend([token for token in tokens if token not in tuple(_departed)])
+    _departed.extend([token for token in tokens if token not in list(_departed)])
     return _evict(tokens)
 
 

@@ -70,3 +70,28 @@ def test_no_branch_starts_while_another_is_being_cancelled(settings, side):
         assert queued.cancel()
         holds[side].release()
     assert holds[1 - side].seen == [["busy"], ["later"]]
+
+
+def test_no_rerun_is_lost_while_those_of_abandoned_calls_are_thrown_out():
+    busy, together, latecomers = Hold(), Hold(), []
+
+    def drops_rows(rows):
+        return busy(rows) if len(rows) == 1 else together([])
+
+    class CallsAgain:
+        def __del__(self):
+            latecomers.append(step.submit(["late"]))
+
+    with ds.op(drops_rows, batch=4) as step:
+        busy.occupy(step, ["busy"])
+        *abandoned, wanted = step.submit([CallsAgain()]), step.submit(["abandoned"]), step.submit(["wanted"])
+        busy.release()
+        together.wait_for()
+        for future in abandoned:
+            future.abandon()
+        together.release()
+        try:
+            assert wanted.result(PATIENCE) == ["wanted"]
+            assert latecomers[0].result(PATIENCE) == ["late"]
+        finally:
+            step.close(timeout=0)
