@@ -12,6 +12,8 @@ cdef class Rows:
     cdef Py_ssize_t count
     cdef bint is_ours  # A result that nothing else can read or change.
 
+    cdef bint has_the_settings_of(self, Rows other) except -1
+
 
 @cython.final
 cdef class Layout:

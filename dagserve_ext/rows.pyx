@@ -9,7 +9,7 @@ from dagserve_ext.copying cimport copy_rows, empty_like, has_rows_like, is_unsha
 from dagserve_ext.device_views cimport DeviceView
 from dagserve_ext.nests cimport own_copy, read_only, rebuild
 from dagserve_ext.pieces cimport Pieces, can_go_to_device
-from dagserve_ext.settings cimport setting_key
+from dagserve_ext.settings cimport setting_key, stay_equal
 
 cnp.import_array()
 
@@ -28,6 +28,19 @@ cdef class Whole:
 @cython.final
 cdef class Rows:
     """A call's arguments, or a result, divided into columns and the rest."""
+
+    cdef bint has_the_settings_of(self, Rows other) except -1:
+        """For calls that fuse: whether their settings are the very same, or cannot change."""
+        return _wholes_stay_equal(self.template, other.template)
+
+
+cdef bint _wholes_stay_equal(ours, theirs) except -1:
+    if ours is theirs:
+        return True
+    if type(ours) is Whole:
+        return stay_equal((<Whole>ours).value, (<Whole?>theirs).value)
+    pairs = zip(ours.values(), theirs.values()) if isinstance(ours, dict) else zip(ours, theirs)
+    return all([_wholes_stay_equal(mine, yours) for mine, yours in pairs])
 
 
 cdef class Slice:

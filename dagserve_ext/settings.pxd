@@ -1,1 +1,2 @@
 cdef object setting_key(value)
+cdef bint stay_equal(ours, theirs) except -1

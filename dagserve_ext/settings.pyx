@@ -1,5 +1,7 @@
 """Deciding whether two settings are the same, in value and in type."""
 
+import numpy as np
+
 cimport cython
 cimport numpy as cnp
 
@@ -32,6 +34,15 @@ cdef object _key(value, int depth, bint lazy):
     return Opaque(value)
 
 
+cdef bint stay_equal(ours, theirs) except -1:
+    """Whether two equal settings are sure to remain so, whatever is done to one of them."""
+    if ours is theirs or type(ours) in (str, int, bool, bytes, float, complex) or isinstance(ours, (np.number, np.bool_)):
+        return True
+    if type(ours) is tuple:
+        return all([stay_equal(mine, yours) for mine, yours in zip(ours, theirs)])
+    return _is_same_view(ours, theirs)
+
+
 cdef bint _is_same_view(ours, theirs) except -1:
     """Each request has a read-only view of its own on a shared array."""
     return (
@@ -58,7 +69,12 @@ cdef class Deferred:
         if type(other) is not Deferred:
             return False
         theirs = (<Deferred>other).value
-        return self.value is theirs or _is_same_view(self.value, theirs) or _key(self.value, 0, False) == _key(theirs, 0, False)
+        if self.value is theirs or _is_same_view(self.value, theirs):
+            return True
+        try:
+            return _key(self.value, 0, False) == _key(theirs, 0, False)
+        except RuntimeError:  # One of the calls has ended, and its caller is changing the setting.
+            return False
 
 
 @cython.final

@@ -554,6 +554,42 @@ def test_a_setting_changed_after_its_call_ended_is_not_taken_for_its_old_value(w
     assert [answer.tolist() for answer in results([other, changed])] == [[1, 1], [100, 100]]
 
 
+def test_a_setting_is_not_matched_with_one_whose_call_ends_meanwhile(hold):
+    class Level:
+        def __init__(self, level, before_comparing=None):
+            self.level, self.before_comparing = level, before_comparing
+
+        def __eq__(self, other):
+            for each in self, other:
+                if action := vars(each).pop("before_comparing", None):
+                    action()
+            return self.level == other.level
+
+    def end_the_call_and_reuse_its_setting():
+        ending.abandon()
+        reused.level = 2
+
+    with ds.op(lambda x, *, setting: [hold(setting.level)] * len(x), batch=4) as step:
+        busy, reused = step.submit([0], setting=Level(0)), Level(1)
+        hold.wait_for()
+        ending, staying = step.submit([0], setting=reused), step.submit([0], setting=Level(1))
+        different = step.submit([0], setting=Level(2, end_the_call_and_reuse_its_setting))
+        assert hold.finish([busy, staying, different]) == [[0], [1], [2]]
+
+
+@pytest.mark.parametrize(("like", "runs"), [(np.ndarray.copy, 2), (np.ndarray.view, 1)])
+def test_a_batch_runs_again_if_its_settings_came_from_a_call_that_ended_meanwhile(like, runs, hold):
+    fuser, lent = Fuser(lambda x, *, table: x * hold(table)), np.ones(1)
+    ending, staying = fuser.step.submit(rows(1), table=lent), fuser.step.submit(rows(2), table=like(lent))
+    fuser.finish([])
+    hold.wait_for()
+    ending.abandon()
+    if runs == 2:
+        lent[0] = 100
+    assert hold.finish([staying])[0].tolist() == [2]
+    assert len(fuser.batches) == runs
+
+
 def test_a_call_that_only_looks_like_the_one_before_is_read_afresh():
     step = ds.op(lambda x, y: x + y, batch=8)
     one = np.ones((1, 2), np.float32)
