@@ -21,12 +21,11 @@ if TYPE_CHECKING:
 class _Occupancy:
     """What holds the workers of one executor, and what waits for them, across all its ops."""
 
-    executor: Executor
     calling_steps: set[Invocation] = attrs.Factory(set)  # Running ops that may be waiting for other steps.
     rescuable: dict[Future[Any], "_Job"] = attrs.Factory(dict)
 
 
-_occupancies: "weakref.WeakValueDictionary[int, _Occupancy]" = weakref.WeakValueDictionary()
+_occupancies: dict[int, _Occupancy] = {}  # By id. A weak dictionary would let two threads each add their own.
 
 
 class ExecutorLauncher:
@@ -35,7 +34,10 @@ class ExecutorLauncher:
     uses_shared_loop = False
 
     def __init__(self, executor: Executor) -> None:
-        self._occupancy = _occupancies.setdefault(id(executor), _Occupancy(executor))
+        self._executor, fresh = executor, _Occupancy()
+        self._occupancy = _occupancies.setdefault(id(executor), fresh)
+        if self._occupancy is fresh:
+            weakref.finalize(executor, _occupancies.pop, id(executor))
 
     def launch(
         self, call: Invocation, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -44,7 +46,7 @@ class ExecutorLauncher:
         if self._occupancy.calling_steps and call.is_awaited_by_an_op():
             job.run_beside()
             return None
-        future = self._occupancy.executor.submit(job)
+        future = self._executor.submit(job)
         if call.may_be_awaited_by_an_op():
             self._occupancy.rescuable[future] = job
         future.add_done_callback(job.resolve)

@@ -5,7 +5,7 @@ import hmac
 import math
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeAlias
@@ -40,7 +40,7 @@ class Gateway:
         self.is_draining = False
         self.draining: Future[None] = Future()  # The same, for threads and loops to wait on.
         self._drain_by = math.inf
-        self.replies: Counter[tuple[str, int | str]] = Counter()  # By transport and status.
+        self.replies: dict[tuple[str, int | str], int] = defaultdict(int)  # By transport and status.
         self._token = None if token is None else token.encode()
         self._updating = threading.Lock()
         self.served: dict[str, Served] = {}

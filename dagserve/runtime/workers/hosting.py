@@ -160,7 +160,7 @@ class Hosted:
         holders = self._holders.copy()
         if self._launcher is None and not holders:
             return
-        for token, code in list(self._editions.items()):
+        for token, code in dict(self._editions).items():
             if self.terms.is_class or code.has_steps or code.parcel.size > _SMALL_CODE_BYTES:
                 self._workers.release(token, holders, deadline)
             else:  # Not worth waiting for a worker that is busy with something else.

@@ -45,8 +45,8 @@ class Workers:
         is_process_pool = all(hasattr(executor, name) for name in ("_processes", "_max_workers", "_result_queue"))
         return ProcessWorkers(executor) if is_process_pool else Workers(executor)
 
-    def unreleased(self) -> tuple[str, ...]:
-        return tuple(_unreleased.get(self.executor, ()))
+    def unreleased(self) -> list[str]:
+        return list(_unreleased.get(self.executor, ()))
 
     def note_released(self, tokens: Collection[str], process: int) -> None:
         for token in tokens:
@@ -57,7 +57,7 @@ class Workers:
         if not holders:
             return
         unreleased = _unreleased.setdefault(self.executor, {})
-        unreleased.setdefault(token, set()).update(holders)
+        unreleased.setdefault(token, set(holders)).update(holders)
         for oldest in list(unreleased)[:-_MOST_UNRELEASED]:
             unreleased.pop(oldest, None)
 
