@@ -22,6 +22,9 @@ FILES = ["setup.py", "pyproject.toml", "README.md"]
 BUILD = "import setup; setup.main(boundscheck=True, nonecheck=True)"
 SANITISERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 CFLAGS = f"{SANITISERS} -O0 -g1 -DCYTHON_USE_FREELISTS=0"  # A free list would hide a use after free.
+COMPILER = os.environ.get("CC", sysconfig.get_config_var("CC")).split()
+SWITCH_ODDS = 64
+SWITCHING_CALLS = ["PyTuple_New", "PyList_New", "PyDict_New", "_Py_Dealloc"]
 
 SITECUSTOMIZE = f"""import os, sys
 sys.setswitchinterval(1e-6)
@@ -40,14 +43,19 @@ def make():
         shutil.copy2(ROOT / file, COPY)
     REPORTS.mkdir()
     command = [sys.executable, "-c", BUILD, "--quiet", "build_ext", "--inplace"]
-    subprocess.run(command, cwd=COPY, env=os.environ | {"CFLAGS": CFLAGS}, check=True)
+    subprocess.run(command, cwd=COPY, env=os.environ | {"CFLAGS": CFLAGS, "LDFLAGS": _switching_flags()}, check=True)
     _write_python()
 
 
+def _switching_flags():
+    flags = ["-c", "-fPIC", "-fvisibility=hidden", "-I", sysconfig.get_path("include")]
+    subprocess.run([*COMPILER, *flags, "tests/sanitise/switching.c"], cwd=COPY, check=True)
+    return " ".join(["switching.o", *(f"-Wl,--wrap={name}" for name in SWITCHING_CALLS)])
+
+
 def _write_python():
-    compiler = os.environ.get("CC", sysconfig.get_config_var("CC")).split()
     runtimes = [
-        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
+        subprocess.check_output([*COMPILER, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so.6")  # Without the second, an engine's first C++ exception aborts.
     ]
     variables = {
@@ -58,6 +66,7 @@ def _write_python():
         "PYTHONMALLOC": "malloc",  # Python's own allocator would hide its objects from the sanitiser.
     }
     settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    settings += f" SWITCH_ODDS=${{SWITCH_ODDS:-{SWITCH_ODDS}}}"
     path = f'PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(str(COPY))}'
     PYTHON.write_text(f'#!/bin/sh\n{settings} {path} exec {shlex.quote(sys.executable)} "$@"\n')
     PYTHON.chmod(0o755)

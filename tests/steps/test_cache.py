@@ -116,8 +116,9 @@ def test_an_evicted_result_is_freed():
 
 def following(step, hold, *args):
     """A call that is inside, and three equal ones that wait for it."""
+    step = chain(step, workers=2)
     futures = [hold.occupy(step, *args), *(step.submit(*args) for _ in range(3))]
-    marker = step.submit("marker")  # The others were looked up before this was.
+    marker = step.submit("marker")  # The one free worker has looked up the others before this.
     hold.wait_for(2)
     return futures, marker
 
@@ -139,7 +140,7 @@ def test_a_shared_error_reaches_each_caller_as_a_copy_and_is_not_kept(hold):
     assert outcomes([*futures, marker]) == [Boom] * 5
     errors = [future.exception() for future in futures]
     assert len({id(error) for error in errors}) == 4
-    assert {(error.args, notes(error)) for error in errors} == {(("x",), "in 'fail'")}
+    assert {(error.args, notes(error).count("'fail'")) for error in errors} == {(("x",), 1)}
     assert outcomes([step.submit("x")]) == [Boom]
     assert hold.seen.count("x") == 2
 
