@@ -224,7 +224,8 @@ cdef class Batcher(Gate):
     cdef Py_ssize_t max_rows
     cdef readonly double wait
     cdef tuple sizes
-    cdef dict groups  # Tuples of them, by fingerprint.
+    cdef dict groups  # Tuples of them, by fingerprint. A race may drop one, which then takes in no more calls.
+    cdef set on_the_clock  # Those that have a timer.
     cdef object reruns  # Lists of slices from batches that failed. They go first.
     cdef Py_ssize_t hurried
     cdef Parker lingering
@@ -234,14 +235,13 @@ cdef class Batcher(Gate):
         self.layout, self.max_rows, self.wait, self.sizes = layout, max_rows, wait, tuple(sizes)
         self.width *= max_rows
         self.fuses = True
-        self.groups = {}
+        self.groups, self.on_the_clock = {}, set()
         self.reruns = deque()
 
     cdef int hurry(self, int change) except -1:
         self.hurried += change
-        for groups in copy_of(self.groups).values():
-            for group in groups:
-                self.review(<Group>group, False)
+        for group in list(self.on_the_clock):
+            self.review(<Group>group, False)
         self.call_servers(None, False)
 
     cdef Ticket new_ticket(self):
@@ -319,11 +319,13 @@ cdef class Batcher(Gate):
             timer = Patience()
             if group.timer is None:
                 group.timer, timer.batcher, timer.group = timer, self, group
+                self.on_the_clock.add(group)
             timer = group.timer
         group.leave_heap()
         if not group.tickets.size:
             if timer is not None:
                 self.own_pool.clock.disarm(timer)
+                self.on_the_clock.discard(group)
                 group.timer = None
             group.due = NEVER
             others = tuple([each for each in self.groups.get(group.fingerprint, ()) if each is not group])

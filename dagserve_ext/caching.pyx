@@ -169,7 +169,9 @@ cdef class CachedCall(Call):
                 value = fresh_read_only(result.value)
             except BaseException as problem:
                 return self.end(None, problem, here)
+            replaced = cache.results.get(key)  # Freed halfway through the next line, it could let another call corrupt them.
             cache.results[key] = result
+            del replaced
             while len(cache.results) > cache.size:
                 cache.results.popitem(last=False)
         # An error that came of this request's own deadline is not for the others. The copy is made before it gets notes.

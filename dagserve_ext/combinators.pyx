@@ -5,7 +5,7 @@ from dagserve_ext.errors import InputError, NotIterable
 
 cimport cython
 
-from dagserve_ext.calls cimport Call, Runner, TimedCall, add_note
+from dagserve_ext.calls cimport Call, Runner, TimedCall, Version, add_note
 from dagserve_ext.gate cimport Gate
 from dagserve_ext.invocation cimport Lender
 from dagserve_ext.nests cimport note_protected, read_only_args, read_only_kwargs
@@ -27,7 +27,8 @@ cdef bint _has_no_limit(Runner top) except -1:
             return True
         if isinstance(runner, Batcher) and (<object>runner).wait:  # Each shape has a partial batch of its own.
             return True
-        children = runner.children if runner.version is None else (runner.version.runner,)
+        version = runner.version
+        children = runner.children if version is None else ((<Version>version).runner,)
         found += [child for child in children if child not in seen]
         seen.update(children)
     return False

@@ -38,8 +38,11 @@ cdef bint on_shared_loop() noexcept:
 cdef int start_waiting(Call call, Resource resource) except -1:
     """Note that `call` needs `resource`. Raises if it could never have it."""
     cdef Call holder
-    cdef list holders = [(holder, holder.held) for holder in call.ancestors() if holder.held is not None]
-    if call.done:
+    cdef list holders = []
+    for holder in call.ancestors():
+        if (held := holder.held) is not None:  # Read once: making the pair may yield.
+            holders.append((holder, held))
+    if call.done or call.awaited is not None:
         return 0
     call.awaited = resource
     if not holders:
@@ -48,7 +51,7 @@ cdef int start_waiting(Call call, Resource resource) except -1:
     _tally(holders, resource, 1)
     if (resource.waiting_holders >= resource.capacity or _loop.waiting_holders) and _is_stuck(resource):
         stop_waiting(call)
-        raise Error(f"deadlock: {_loop.problem if any([held is _loop for _, held in holders]) else resource.problem}")
+        raise Error(f"deadlock: {_loop.problem if any([each is _loop for _, each in holders]) else resource.problem}")
 
 
 cdef int stop_waiting(Call call) except -1:

@@ -207,6 +207,7 @@ cdef class Entrance:
             request = <Request>self.line.top()
             self.line.remove(request)
             request.end(None, Closed(f"{self.runner.name!r} was closed while this call waited for its turn"), None)
+            request = None  # Not between the next test and its update.
 
     cpdef int hurry(self) except -1:
         """Let no partial batch wait from now on. Admitted calls may be on an older graph, or in steps that their ops called."""

@@ -82,7 +82,8 @@ cdef class Task(Entry):
         self.waiting = True
         if owner is not None and owner.may_run(self):
             owner.add(self)
-            if owner is here:
+            # Adding may yield, and a task that was scheduled before may meanwhile be taken by its old listing.
+            if owner is here or not self.waiting or self.heap is not None:
                 return 0
             if owner.sleeping or owner.serial:
                 owner.wake()

@@ -24,10 +24,11 @@ cdef frozenset _since_last_swap = frozenset()
 
 cdef frozenset versions_key(Scope scope):
     """Equal for two requests only if neither has pinned a version that the other would not see."""
-    if not _since_last_swap or not scope.pins:
-        return _since_last_swap
+    cdef frozenset since = _since_last_swap  # Held here, since a swap would free it while `union` reads it.
+    if not since or not scope.pins:
+        return since
     outdated = [(<Version>version).serial for version in copy_of(scope.pins).values() if (<Version>version).outdated]
-    return _since_last_swap.union(outdated) if outdated else _since_last_swap
+    return since.union(outdated) if outdated else since
 
 
 cdef Version _new_version(Runner runner, keeper):

@@ -72,6 +72,23 @@ def test_no_branch_starts_while_another_is_being_cancelled(settings, side):
     assert holds[1 - side].seen == [["busy"], ["later"]]
 
 
+def test_a_cached_result_may_be_evicted_while_it_is_being_replaced(hold):
+    class Evicts:
+        def __del__(self):
+            hold.seen.append(step("other"))
+
+    @ds.op(cache=1)
+    def step(x):
+        return x if x != "twice" else Evicts() if hold.seen else hold(x)
+
+    with step, ds.op(lambda x: step(x) and None) as from_inside:  # An inner call runs beside an equal one.
+        first = hold.occupy(step, "twice")
+        from_inside("twice")
+        assert hold.finish([first]) == ["twice"]
+        assert hold.seen == ["twice", "other"]
+        assert [step.options(timeout=PATIENCE)(number) for number in range(10)] == list(range(10))
+
+
 def test_no_rerun_is_lost_while_those_of_abandoned_calls_are_thrown_out():
     busy, together, latecomers = Hold(), Hold(), []
 
