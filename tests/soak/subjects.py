@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import itertools
 import multiprocessing
 import os
 import threading
@@ -208,6 +209,46 @@ def fan_out():
     )
 
 
+def retried():
+    """One task is scheduled three times, while its caller is busy with another branch."""
+
+    def third_time(attempts, number):
+        if (attempt := next(attempts)) < 2:
+            raise OSError
+        if attempt > 2:
+            misdeeds.append(f"call {number} was tried again after it succeeded")
+        return number
+
+    count, flaky = ds.op(lambda number: itertools.count()), ds.op(third_time, retries=5, pool=ds.Pool(2))
+    branch = ds.op(compute)
+    step = ds.pipeline(lambda number: (flaky(count(number), number), branch(number)))
+    return Subject(step, lambda number: (number, 3 * number))
+
+
+@attrs.frozen
+class Mortal:
+    """Lets other threads in wherever it is freed."""
+
+    number: int
+
+    def __del__(self):
+        time.sleep(0)
+
+
+def mortal_values():
+    """As rows, settings and results, in batches that fail or drop a row, and in a small cache."""
+
+    def scale(values, *, factor):
+        kept = [value.number for value in values if len(values) == 1 or value.number % 122]
+        return [Mortal(compute(number) * factor.number) for number in kept]
+
+    wrap, fused = ds.op(lambda number: [Mortal(number)]), ds.op(scale, batch=8, replicas=2)
+    factor_of = ds.op(lambda rest: Mortal(1 + rest % 2), cache=2)
+    rest = ds.op(lambda number: number % 4)
+    step = ds.pipeline(lambda number: fused(wrap(number), factor=factor_of(rest(number))))
+    return Subject(step, lambda number: [Mortal(3 * number * (1 + number % 2))])
+
+
 def fallback():
     hurried = ds.op(Replica).options(timeout=0.0005)
     return Subject(ds.fallback(hurried, ds.op(lambda number: 3 * number)), fails=lambda number: False)
@@ -274,6 +315,8 @@ PLAIN = [
     fused_lists,
     fused_arrays,
     fan_out,
+    retried,
+    mortal_values,
     fallback,
     experiment,
     congested,
