@@ -17,10 +17,11 @@ Boil the pasta.
 
 
 @pytest.mark.timeout(300)
-def test_search_gives_each_line_the_score_that_it_has_alone(tmp_path):
+def test_search_gives_each_line_the_score_that_it_has_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # Or a first download leaves a thread behind.
     try:
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    except errors.LocalEntryNotFoundError:
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
         pytest.skip("the Hugging Face hub cannot be reached")
 
     def search(text):
