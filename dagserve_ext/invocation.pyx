@@ -169,6 +169,9 @@ cdef class Invocation(Call):
     def resolve(self, value, error):
         self.conclude(value, error, None)
 
+    def is_over(self):
+        return self.done
+
     def seconds_left(self):
         """Until nobody waits for the result, or None. A batch has no deadline itself, and lasts for its last call."""
         cdef Call call, parent = self.parent

@@ -55,6 +55,8 @@ class ExecutorLauncher:
 
     def note_inner_call(self, call: Invocation) -> None:
         self._occupancy.calling_steps.add(call)
+        if call.is_over():  # A thread that the op left behind made the call, just as the op returned.
+            self._occupancy.calling_steps.discard(call)
         self.rescue()
 
     def rescue(self) -> None:
@@ -94,6 +96,7 @@ class _Job:
         if error is None and self.sent_by is not None:
             value, error = self.sent_by.outcome(value)
         self.call.resolve(value, error)
+        self.occupancy.calling_steps.discard(self.call)  # See `note_inner_call`.
 
     def __call__(self) -> Any:
         if not self.call.proceed():

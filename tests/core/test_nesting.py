@@ -2,7 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
+import sys
 import threading
+import weakref
 
 import pytest
 
@@ -15,6 +18,7 @@ from tests.core.support import (
     as_class,
     chain,
     double,
+    eventually,
     in_thread,
     increment,
     meeting,
@@ -220,3 +224,22 @@ def test_an_executors_worker_waits_for_a_replica_whose_holder_needs_that_executo
     futures = [hold.occupy(middle, 1), first.submit(2)]
     assert entered.wait(PATIENCE)
     assert hold.finish(futures) == [1, 2]
+
+
+def test_calls_from_a_thread_that_an_op_left_behind_keep_no_executor_alive():
+    inner, helpers, interval = ds.op(same), [], sys.getswitchinterval()
+
+    def leave_a_thread(x):
+        helpers.append(in_thread(contextvars.copy_context().run, lambda: [inner(x) for _ in range(30)]))
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as executor, ds.op(leave_a_thread, pool=executor) as outer:
+            for number in range(300):
+                outer(number)
+            results(helpers)
+    finally:
+        sys.setswitchinterval(interval)
+    watched = weakref.ref(executor)
+    del executor, outer
+    eventually(lambda: watched() is None, collect=True)
