@@ -82,11 +82,6 @@ cdef class Group(Entry):
     cdef list key(self):
         return (<RowsTicket>self.tickets.top()).rows.key if self.tickets.size else None
 
-    cdef bint is_for(self, list key) except -1:
-        """Only a call that is still under way can tell: one that has returned may have changed its settings."""
-        cdef RowsTicket witness = <RowsTicket>self.tickets.top()
-        return witness is not None and (witness.rows.key is key or (witness.rows.key == key and not witness.done))
-
 
 @cython.final
 cdef class Patience(Timer):
@@ -112,7 +107,6 @@ cdef class Batch(Call):
 
     cdef Batcher batcher
     cdef list slices
-    cdef TicketSlice first  # The op gets this call's settings.
     cdef Py_ssize_t rows, size  # Before and after rounding up.
 
     cdef list superiors(self):
@@ -126,19 +120,10 @@ cdef class Batch(Call):
         if error is not None:
             return self.recover(error, 2, here)
         try:
-            if self.first.ticket.done and self.others_have_own_settings():  # Its caller may have changed them since.
-                return self.recover(None, 1, here)
             result = self.batcher.layout.read_result(value, self.size)
             self.deliver(result, here)
         except BaseException as problem:
             self.recover(problem, len(self.slices) if isinstance(problem, BatchError) else 2, here)
-
-    cdef bint others_have_own_settings(self) except -1:
-        cdef TicketSlice piece
-        for piece in self.slices:
-            if not piece.ticket.done and not piece.rows.has_the_settings_of(self.first.rows):
-                return True
-        return False
 
     cdef int count(self, int64_t ended) except -1:
         global _batches
@@ -278,12 +263,13 @@ cdef class Batcher(Gate):
         self.review(group, False)
 
     cdef Group _group_for(self, Rows rows):
+        """Keys are compared with a call that is still queued: one that has returned may have changed its settings."""
         cdef Group group
         key = fingerprint = None
         if rows is not None:
             key, fingerprint = rows.key, rows.fingerprint or hash(tuple(rows.key))
         for group in self.groups.get(fingerprint, ()):
-            if group.is_for(key):
+            if group.tickets.size and (group.key() is key or group.key() == key):
                 return group
         group = Group.__new__(Group)
         group.tickets, group.due = Heap(), NEVER
@@ -384,8 +370,8 @@ cdef class Batcher(Gate):
         if not slices:
             return None
         batch = Batch.__new__(Batch)
-        batch.batcher, batch.slices, batch.first = self, slices, slices[0]
-        batch.scope = batch.first.ticket.scope.copy()
+        batch.batcher, batch.slices = self, slices
+        batch.scope = (<TicketSlice>slices[0]).ticket.scope.copy()
         batch.scope.deadline, batch.scope.node_deadline = NEVER, False
         batch.scope.context = batch.scope.caller = None
         batch.scope.pins = {}

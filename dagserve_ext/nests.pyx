@@ -33,8 +33,8 @@ cpdef object read_only(value):
 
 
 cpdef object own_copy(value):
-    """`value` with copies for its arrays."""
-    return _change_arrays(value, _copy, False, None, 0)
+    """`value` in new containers, with copies for its arrays."""
+    return _change_arrays(value, _copy, True, None, 0)
 
 
 cpdef object snapshot(value):
@@ -62,13 +62,16 @@ cdef dict read_only_kwargs(dict kwargs):
 
 cpdef object rebuild(container, list items):
     """A container of the same type, and with the same keys, that holds `items`."""
+    cdef list keys
+    cdef Py_ssize_t index
     kind = type(container)
     if kind is tuple:
         return tuple(items)
     if kind is list:
         return items
     if kind is dict:
-        return {key: items[index] for index, key in enumerate((<dict>container).copy())}
+        keys = list(container)
+        return {keys[index]: items[index] for index in range(min(len(keys), len(items)))}
     if isinstance(container, tuple):
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
     rebuilt = copy.copy(container)

@@ -7,12 +7,11 @@ cdef class Rows:
     cdef list columns  # The arrays and lists that hold rows.
     cdef list labels  # What to call each column in an error.
     cdef list fills  # Each column's padding value, where there is padding at all.
+    cdef list settings  # A call's `Whole` markers for what might change, if there are any.
     cdef list key  # Calls fuse if their keys are equal.
     cdef object fingerprint  # The key's hash, if it is known.
     cdef Py_ssize_t count
     cdef bint is_ours  # A result that nothing else can read or change.
-
-    cdef bint has_the_settings_of(self, Rows other) except -1
 
 
 @cython.final

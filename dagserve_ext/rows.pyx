@@ -9,7 +9,7 @@ from dagserve_ext.copying cimport copy_rows, empty_like, has_rows_like, is_unsha
 from dagserve_ext.device_views cimport DeviceView
 from dagserve_ext.nests cimport own_copy, read_only, rebuild
 from dagserve_ext.pieces cimport Pieces, can_go_to_device
-from dagserve_ext.settings cimport setting_key, stay_equal
+from dagserve_ext.settings cimport common_setting, setting_key
 
 cnp.import_array()
 
@@ -28,19 +28,6 @@ cdef class Whole:
 @cython.final
 cdef class Rows:
     """A call's arguments, or a result, divided into columns and the rest."""
-
-    cdef bint has_the_settings_of(self, Rows other) except -1:
-        """For calls that fuse: whether their settings are the very same, or cannot change."""
-        return _wholes_stay_equal(self.template, other.template)
-
-
-cdef bint _wholes_stay_equal(ours, theirs) except -1:
-    if ours is theirs:
-        return True
-    if type(ours) is Whole:
-        return stay_equal((<Whole>ours).value, (<Whole?>theirs).value)
-    pairs = zip(ours.values(), theirs.values()) if isinstance(ours, dict) else zip(ours, theirs)
-    return all([_wholes_stay_equal(mine, yours) for mine, yours in pairs])
 
 
 cdef class Slice:
@@ -92,6 +79,14 @@ def _address(Slice piece):
 cdef str _show(label):
     """Labels are kept as (parent, key) pairs, because formatting one costs more than the rest of a call."""
     return f"{_show(label[0])}[{label[1]!r}]" if type(label) is tuple else str(label)
+
+
+cdef int _make_settings_common(Rows first, list others) except -1:
+    cdef Whole marker
+    cdef Slice piece
+    cdef Py_ssize_t index
+    for index, marker in enumerate(first.settings):
+        marker.value = common_setting(marker.value, [(<Whole>piece.rows.settings[index]).value for piece in others])
 
 
 cdef object _fill_in(template, list reversed_columns, bint protect):
@@ -221,10 +216,13 @@ cdef class Layout:
                 f"a {type(value).__name__}; name an output that is not rows in Batch(shared=...)"
             )
         else:
-            if key is not None:
-                key.append(setting_key(value))
             marker = Whole.__new__(Whole)
             marker.value = value
+            if key is not None:
+                key.append(setting_key(value))
+                if value is not None and not isinstance(value, (int, float, str)):
+                    rows.settings = rows.settings or []
+                    rows.settings.append(marker)
             return marker
         rows.columns.append(value)
         rows.labels.append(label)
@@ -239,6 +237,8 @@ cdef class Layout:
         cdef list columns = []
         cdef Py_ssize_t index
         cdef bint is_lone = len(slices) == 1 and piece.count == first.count == total
+        if first.settings is not None and len(slices) > 1:
+            _make_settings_common(first, slices[1:])
         if self.on_device and isinstance(first.columns[0], DeviceView):
             slices.sort(key=_address)  # So that the rows of one earlier batch join up again.
         for index in range(len(first.columns) - 1, -1, -1):

@@ -1,2 +1,2 @@
 cdef object setting_key(value)
-cdef bint stay_equal(ours, theirs) except -1
+cdef object common_setting(ours, list others)

@@ -1,9 +1,11 @@
-"""Deciding whether two settings are the same, in value and in type."""
+"""Deciding whether two settings are the same, in value and in type, and keeping them so for a batch."""
 
-import numpy as np
+import copy
 
 cimport cython
 cimport numpy as cnp
+
+from dagserve_ext.nests cimport rebuild
 
 cnp.import_array()
 
@@ -34,13 +36,49 @@ cdef object _key(value, int depth, bint lazy):
     return Opaque(value)
 
 
-cdef bint stay_equal(ours, theirs) except -1:
-    """Whether two equal settings are sure to remain so, whatever is done to one of them."""
-    if ours is theirs or type(ours) in (str, int, bool, bytes, float, complex) or isinstance(ours, (np.number, np.bool_)):
-        return True
-    if type(ours) is tuple:
-        return all([stay_equal(mine, yours) for mine, yours in zip(ours, theirs)])
-    return _is_same_view(ours, theirs)
+cdef object common_setting(ours, list others):
+    """A value equal to all of these, and which stays so if one call ends early and its caller changes its own.
+
+    Raises if there is none to be had.
+    """
+    common = _apart(ours, others, 0)
+    if common is not ours:
+        key = setting_key(common)
+        for theirs in others:
+            if setting_key(theirs) != key:
+                raise ValueError("a setting was changed")
+    return common
+
+
+cdef object _apart(ours, list others, int depth):
+    """A copy that goes only as deep as the calls have changeable objects of their own."""
+    if _is_hashable(ours) or all([theirs is ours or _is_same_view(ours, theirs) for theirs in others]):
+        return ours
+    if depth > 4 * MAX_DEPTH:
+        raise RecursionError
+    if isinstance(ours, (dict, list, tuple)):
+        places = list(ours) if isinstance(ours, dict) else range(len(ours))
+        return rebuild(ours, [_apart(ours[place], [theirs[place] for theirs in others], depth + 1) for place in places])
+    twin = copy.copy(ours)
+    if twin is not ours and (attributes := _attributes(ours)):
+        for name, value in _apart(attributes, [attributes | _attributes(theirs) for theirs in others], depth + 1).items():
+            object.__setattr__(twin, name, value)
+    return twin
+
+
+cdef dict _attributes(value):
+    state = object.__getstate__(value)
+    in_dict, in_slots = state if type(state) is tuple else (state, {})
+    return (in_dict or {}) | in_slots
+
+
+cdef bint _is_hashable(value) except -1:
+    """Python's sign that what a value equals never changes."""
+    try:
+        hash(value)
+    except Exception:
+        return False
+    return True
 
 
 cdef bint _is_same_view(ours, theirs) except -1:

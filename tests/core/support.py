@@ -1,6 +1,7 @@
 """Tools for ordering threads, and for calling a step in each of the four ways."""
 
 import asyncio
+import dataclasses
 import functools
 import gc
 import threading
@@ -54,6 +55,40 @@ class Hold:
     def finish(self, futures):
         self.release()
         return results(futures)
+
+
+class Fuser:
+    """A batched op whose one replica is busy until `run` has queued its calls, so that the batches are certain."""
+
+    def __init__(self, function, batch=64, **settings):
+        self.batches = batches = []
+        self._plug = plug = Hold()
+
+        @functools.wraps(function)
+        def record(*args, **kwargs):
+            if not plug.seen:
+                return plug([None])
+            batches.append(args[0] if args else kwargs)
+            return function(*args, **kwargs)
+
+        self.step = ds.op(record, batch=batch, **settings)
+        plug.occupy(self.step, [None])
+
+    def finish(self, futures):
+        self._plug.release()
+        return outcomes(futures)
+
+    def run(self, *calls):
+        return self.finish([self.step.submit(call) for call in calls])
+
+    @property
+    def sizes(self):
+        return [len(batch) for batch in self.batches]
+
+
+@dataclasses.dataclass
+class Config:
+    level: object
 
 
 class Boom(Exception):

@@ -1,9 +1,7 @@
 """Batch fusing: what shares a batch, and what each caller gets back."""
 
 import collections
-import dataclasses
 import decimal
-import functools
 import itertools
 import threading
 import weakref
@@ -18,7 +16,8 @@ from tests.core.support import (
     PATIENCE,
     SOON,
     Boom,
-    Hold,
+    Config,
+    Fuser,
     as_async,
     as_class,
     assert_same,
@@ -35,35 +34,6 @@ from tests.core.support import (
 )
 
 Pair = collections.namedtuple("Pair", "left right")
-
-
-class Fuser:
-    """A batched op whose one replica is busy until `run` has queued its calls, so that the batches are certain."""
-
-    def __init__(self, function, batch=64, **settings):
-        self.batches = batches = []
-        self._plug = plug = Hold()
-
-        @functools.wraps(function)
-        def record(*args, **kwargs):
-            if not plug.seen:
-                return plug([None])
-            batches.append(args[0] if args else kwargs)
-            return function(*args, **kwargs)
-
-        self.step = ds.op(record, batch=batch, **settings)
-        plug.occupy(self.step, [None])
-
-    def finish(self, futures):
-        self._plug.release()
-        return outcomes(futures)
-
-    def run(self, *calls):
-        return self.finish([self.step.submit(call) for call in calls])
-
-    @property
-    def sizes(self):
-        return [len(batch) for batch in self.batches]
 
 
 def test_queued_calls_share_one_batch_and_get_their_own_rows():
@@ -274,11 +244,6 @@ def test_sizes_round_a_batch_up_with_real_rows(count, sizes):
     assert_same(fuser.run(*calls), [call * 2 for call in calls])
     assert fuser.sizes == sizes
     assert set(np.concatenate(fuser.batches)) == set(range(1, count + 1))
-
-
-@dataclasses.dataclass
-class Config:
-    level: object
 
 
 def settings_seen(first, second, batch):
@@ -536,58 +501,6 @@ def test_a_split_call_whose_parts_differ_in_dtype_loses_nothing():
 def test_a_padding_value_that_the_dtype_cannot_hold_is_never_changed_silently():
     fuser = Fuser(lambda ids: ids.max(axis=1), ds.Batch(8, pad={"ids": -np.inf}))
     assert_same(fuser.run(np.int8([[-5]]), np.int8([[2, 3]])), [np.int8([-5]), np.int8([3])])
-
-
-@pytest.mark.parametrize("wrap", [Config, same])
-def test_a_setting_changed_after_its_call_ended_is_not_taken_for_its_old_value(wrap):
-    def scale(x, *, table):
-        return x * getattr(table, "level", table)[0]
-
-    kind = list if wrap is Config else np.array
-    mine, theirs = kind([1] * 300), kind([1] * 300)
-    step, setting = ds.op(scale, batch=ds.Batch(4, wait=FOREVER)), wrap(mine)
-    first, other = step.submit(rows(1, 1, 1), table=setting), step.submit(rows(1, 1), table=wrap(theirs))
-    first.result(PATIENCE)
-    mine[0] = 100
-    changed = step.submit(rows(1, 1), table=setting)
-    step.close()
-    assert [answer.tolist() for answer in results([other, changed])] == [[1, 1], [100, 100]]
-
-
-def test_a_setting_is_not_matched_with_one_whose_call_ends_meanwhile(hold):
-    class Level:
-        def __init__(self, level, before_comparing=None):
-            self.level, self.before_comparing = level, before_comparing
-
-        def __eq__(self, other):
-            for each in self, other:
-                if action := vars(each).pop("before_comparing", None):
-                    action()
-            return self.level == other.level
-
-    def end_the_call_and_reuse_its_setting():
-        ending.abandon()
-        reused.level = 2
-
-    with ds.op(lambda x, *, setting: [hold(setting.level)] * len(x), batch=4) as step:
-        busy, reused = step.submit([0], setting=Level(0)), Level(1)
-        hold.wait_for()
-        ending, staying = step.submit([0], setting=reused), step.submit([0], setting=Level(1))
-        different = step.submit([0], setting=Level(2, end_the_call_and_reuse_its_setting))
-        assert hold.finish([busy, staying, different]) == [[0], [1], [2]]
-
-
-@pytest.mark.parametrize(("like", "runs"), [(np.ndarray.copy, 2), (np.ndarray.view, 1)])
-def test_a_batch_runs_again_if_its_settings_came_from_a_call_that_ended_meanwhile(like, runs, hold):
-    fuser, lent = Fuser(lambda x, *, table: x * hold(table)), np.ones(1)
-    ending, staying = fuser.step.submit(rows(1), table=lent), fuser.step.submit(rows(2), table=like(lent))
-    fuser.finish([])
-    hold.wait_for()
-    ending.abandon()
-    if runs == 2:
-        lent[0] = 100
-    assert hold.finish([staying])[0].tolist() == [2]
-    assert len(fuser.batches) == runs
 
 
 def test_a_call_that_only_looks_like_the_one_before_is_read_afresh():
