@@ -24,6 +24,7 @@ cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject **args, size_t count, PyObject *keywords)
     object PyObject_CallOneArg(object function, object argument)
     PyObject **PySequence_Fast_ITEMS(object sequence)
+    void PyObject_GC_UnTrack(void *value)
 
 
 @cython.final
@@ -54,6 +55,12 @@ cdef class Node:
         self.runner, self.edges, self.keywords, self.note = runner, tuple(edges), tuple(keywords), note
         self.only_edge = self.edges[0] if len(self.edges) == 1 and not self.keywords else None
         self.successors = []
+
+
+cdef inline object _untracked(value):
+    """For what the scheduler holds until it ends, and then takes apart. Thousands at once would keep the collector busy."""
+    PyObject_GC_UnTrack(<void *>value)
+    return value
 
 
 cdef inline void _catch_up(Driver here, Py_ssize_t scheduled) noexcept:
@@ -110,9 +117,9 @@ cdef class PlanRunner(Runner):
         PyMem_Free(self.counts)
 
     cdef int start(self, Call parent, Py_ssize_t slot, tuple args, dict kwargs, Driver here) except -1:
-        cdef PlanCall call = PlanCall.__new__(PlanCall)
+        cdef PlanCall call = <PlanCall>_untracked(PlanCall.__new__(PlanCall))
         cdef Py_ssize_t index, size = self.slots + len(self.nodes)
-        cdef list values = [None] * self.slots
+        cdef list values = <list>_untracked([None] * self.slots)
         call.plan, call.values, call.unfinished = self, values, len(self.nodes)
         call.counts = <int *>memcpy(_allocate(size), self.counts, size * sizeof(int))
         call.open(self, parent, slot, here)
@@ -148,7 +155,7 @@ cdef class PlanCall(Call):
         PyMem_Free(self.counts)
 
     cdef int schedule_node(self, Node node, Driver here) except -1:
-        cdef NodeTask task = NodeTask.__new__(NodeTask)
+        cdef NodeTask task = <NodeTask>_untracked(NodeTask.__new__(NodeTask))
         task.node, task.runner, task.created = node, node.runner, time_on(here)
         task.attach(self, node.index)
         task.ready(here)

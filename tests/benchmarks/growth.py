@@ -12,6 +12,7 @@ from tests.benchmarks.interfaces import floats, increment
 from tests.benchmarks.ways import by_acall, by_call, from_tasks, from_threads, timed
 
 LIMIT = 1.5
+LONG_ROUND = 1  # Seconds, so that both sizes meet their share of full garbage collections.
 
 
 def grown(usual, make_measure):
@@ -95,12 +96,11 @@ ROWS = {
     "640 threads on a batched model, per call": grown(64, loaded(from_threads, interfaces.fused_mlp)),
     "640 tasks on a batched model, per call": grown(64, loaded(from_tasks, interfaces.fused_mlp)),
     "640 tasks on a pipeline, per call": grown(64, loaded(from_tasks, interfaces.three_ops)),
-    "4,000 futures at once, per call": grown(400, called(lambda _: chain(3), numbers, all_submitted)),
+    "4,000 futures at once, per call": grown(400, called(lambda _: chain(3), numbers, all_submitted, LONG_ROUND)),
     "each over 100,000 items, per item": grown(10_000, called(lambda _: ds.each(ds.op(increment)), numbers)),
     "each over 100,000 items of a pipeline, per item": grown(10_000, called(lambda _: ds.each(chain(3)), numbers)),
-    # In long rounds, so that both sizes meet their share of full garbage collections.
     "each over 10,000 async calls, per item": grown(
-        1000, called(lambda _: ds.each(ds.op(increment_soon)), numbers, seconds=1)
+        1000, called(lambda _: ds.each(ds.op(increment_soon)), numbers, seconds=LONG_ROUND)
     ),
     "each over 100,000 batched rows, per item": grown(
         10_000, called(lambda size: ds.each(batched(size)), lambda size: list(floats(size, 1, 4)))
