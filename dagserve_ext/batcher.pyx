@@ -17,6 +17,7 @@ from dagserve_ext.dicts cimport copy_of
 from dagserve_ext.gate cimport Gate, Ticket
 from dagserve_ext.heap cimport Entry, Heap
 from dagserve_ext.invocation cimport Invocation
+from dagserve_ext.parts cimport Parts
 from dagserve_ext.pool cimport Driver, is_interrupt
 from dagserve_ext.rows cimport Layout, Rows, Slice
 from dagserve_ext.threads cimport NEVER, Parker, after, now, others_are_waking
@@ -37,9 +38,9 @@ cdef dict _REASONS = {
 cdef class RowsTicket(Ticket):
     cdef Rows rows
     cdef Group group  # Set while some rows are queued.
-    cdef Py_ssize_t taken, answered
+    cdef Py_ssize_t taken
     cdef int64_t due  # When it has waited long enough for company.
-    cdef dict parts  # By first row, for a call that was split.
+    cdef Parts parts  # For a call that is split.
 
     cdef int stop_queueing(self) except -1:
         cdef Group group = self.group
@@ -144,6 +145,7 @@ cdef class Batch(Call):
         cdef Layout layout = self.batcher.layout
         cdef TicketSlice piece
         cdef RowsTicket ticket
+        cdef Parts parts
         cdef Py_ssize_t at = 0
         for piece in self.slices:
             ticket = piece.ticket
@@ -156,15 +158,10 @@ cdef class Batch(Call):
             if piece.count == piece.rows.count:
                 ticket.end(layout.answer_from(result, at - piece.count, piece.count), None, here)
                 continue
-            part = layout.cut(result, at - piece.count, piece.count)
             parts = ticket.parts
-            if parts is None or piece.start in parts:
-                continue
-            parts[piece.start] = part
-            ticket.answered += piece.count
-            if ticket.answered == piece.rows.count:
+            if parts is not None and parts.add(piece, result, at - piece.count):
                 try:
-                    ticket.end(layout.answer([parts[start] for start in sorted(parts)]), None, here)
+                    ticket.end(parts.joined(), None, here)
                 except Exception as error:
                     ticket.end(None, error, here)
 
@@ -244,7 +241,7 @@ cdef class Batcher(Gate):
             if versions:
                 rows.key, rows.fingerprint = [*rows.key, versions], None
             if rows.count > self.max_rows:
-                ticket.parts = {}
+                ticket.parts = Parts(self.layout)
         # An empty call runs alone, so that its answer never depends on its company. So does a split call that others
         # could pad, or its parts would come back in different widths.
         alone = not rows.count or (rows.count > self.max_rows and rows.fills is not None)

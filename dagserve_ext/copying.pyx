@@ -115,6 +115,18 @@ cdef object copy_rows(column, Py_ssize_t start, Py_ssize_t count):
     return rows
 
 
+cdef object room_for_rows(column, Py_ssize_t rows):
+    return empty_like(<cnp.ndarray>column, rows) if _is_plain(column) else None
+
+
+cdef bint copy_rows_into(room, Py_ssize_t at, column, Py_ssize_t start, Py_ssize_t count) except -1:
+    """False if `column` is not plain, or not like the plain array `room`."""
+    if not has_rows_like(column, <cnp.ndarray>room, start + count):
+        return False
+    _copy(<cnp.ndarray>room, at, <cnp.ndarray>column, start, count)
+    return True
+
+
 cdef object stack_rows(list pieces, Py_ssize_t total, tuple fill):
     """Join (column, start, count) pieces into `total` rows, repeating the last. `fill` holds a padding value."""
     first = pieces[0][0]
@@ -132,9 +144,8 @@ cdef bint stack_into(batch, list pieces) except -1:
     cdef cnp.ndarray target = <cnp.ndarray>batch
     cdef Py_ssize_t start, count, at = 0
     for column, start, count in pieces:
-        if not has_rows_like(column, target, start + count):
+        if not copy_rows_into(target, at, column, start, count):
             return False
-        _copy(target, at, <cnp.ndarray>column, start, count)
         at += count
     for start in range(at, target.shape[0]):
         _copy(target, start, target, at - 1, 1)

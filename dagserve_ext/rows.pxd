@@ -13,6 +13,8 @@ cdef class Rows:
     cdef Py_ssize_t count
     cdef bint is_ours  # A result that nothing else can read or change.
 
+    cdef object rebuilt(self, list columns)
+
 
 @cython.final
 cdef class Layout:
@@ -29,11 +31,14 @@ cdef class Layout:
     cdef Rows read_result(self, result, Py_ssize_t expected)
     cdef tuple gather(self, list slices, Py_ssize_t total)
     cdef Rows cut(self, Rows result, Py_ssize_t start, Py_ssize_t count)
+    cdef Rows part_with(self, Rows result, list columns, Py_ssize_t count)
     cdef object answer_from(self, Rows result, Py_ssize_t start, Py_ssize_t count)
-    cdef object answer(self, list parts)
     cdef object _read(self, Rows rows, value, name, label, fill, bint whole, int depth)
 
 
 cdef class Slice:
     cdef Rows rows
     cdef Py_ssize_t start, count
+
+
+cdef str show_label(label)

@@ -29,6 +29,10 @@ cdef class Whole:
 cdef class Rows:
     """A call's arguments, or a result, divided into columns and the rest."""
 
+    cdef object rebuilt(self, list columns):
+        """The result that this was read from, but with `columns`."""
+        return columns[0] if self.template is COLUMN else _fill_in(self.template, columns[::-1], False)
+
 
 cdef class Slice:
     """Some of one call's rows."""
@@ -76,9 +80,9 @@ def _address(Slice piece):
     return (<DeviceView>piece.rows.columns[0]).ptr
 
 
-cdef str _show(label):
+cdef str show_label(label):
     """Labels are kept as (parent, key) pairs, because formatting one costs more than the rest of a call."""
-    return f"{_show(label[0])}[{label[1]!r}]" if type(label) is tuple else str(label)
+    return f"{show_label(label[0])}[{label[1]!r}]" if type(label) is tuple else str(label)
 
 
 cdef int _make_settings_common(Rows first, list others) except -1:
@@ -148,8 +152,8 @@ cdef class Layout:
         for index in range(1, len(rows.columns)):
             if _length(rows.columns[index]) != rows.count:
                 raise InputError(
-                    f"the inputs of {self.name!r} must have the same number of rows, but {_show(rows.labels[0])} has "
-                    f"{rows.count} and {_show(rows.labels[index])} has {_length(rows.columns[index])}; "
+                    f"the inputs of {self.name!r} must have the same number of rows, but {show_label(rows.labels[0])} has "
+                    f"{rows.count} and {show_label(rows.labels[index])} has {_length(rows.columns[index])}; "
                     f"name an input that is not rows in Batch(shared=...)"
                 )
         if named is None and all([each is COLUMN for each in positional]) and all([cnp.PyArray_CheckExact(each) for each in args]):
@@ -168,7 +172,7 @@ cdef class Layout:
         for index in range(len(rows.columns)):
             if _length(rows.columns[index]) != expected:
                 raise BatchError(
-                    f"{self.name!r} got {expected} rows, but its {_show(rows.labels[index])} has "
+                    f"{self.name!r} got {expected} rows, but its {show_label(rows.labels[index])} has "
                     f"{_length(rows.columns[index])}; name an output that is not rows in Batch(shared=...)"
                 )
         return rows
@@ -212,7 +216,7 @@ cdef class Layout:
             return rebuild(value, items)
         elif key is None and not whole:
             raise BatchError(
-                f"{self.name!r} must give a row for each input row, as an array or a list, but its {_show(label)} is "
+                f"{self.name!r} must give a row for each input row, as an array or a list, but its {show_label(label)} is "
                 f"a {type(value).__name__}; name an output that is not rows in Batch(shared=...)"
             )
         else:
@@ -261,12 +265,13 @@ cdef class Layout:
 
     cdef Rows cut(self, Rows result, Py_ssize_t start, Py_ssize_t count):
         """One call's part of a batch's result, in memory of its own."""
-        cdef Rows part
         if result.is_ours and count == result.count:
             return result
-        part = Rows.__new__(Rows)
-        part.template, part.labels, part.count = result.template, result.labels, count
-        part.columns = [copy_rows(column, start, count) for column in result.columns]
+        return self.part_with(result, [copy_rows(column, start, count) for column in result.columns], count)
+
+    cdef Rows part_with(self, Rows result, list columns, Py_ssize_t count):
+        cdef Rows part = Rows.__new__(Rows)
+        part.template, part.labels, part.columns, part.count = result.template, result.labels, columns, count
         if self.shared:
             part.template = _copy_wholes(result.template)
         return part
@@ -275,28 +280,8 @@ cdef class Layout:
         """The result of a call that was not split."""
         if result.template is COLUMN and count < result.count and cnp.PyArray_CheckExact(result.columns[0]):
             return copy_rows(result.columns[0], start, count)
-        return self.answer([self.cut(result, start, count)])
-
-    cdef object answer(self, list parts):
-        """A call's result, from its parts in order."""
-        cdef Rows part, first = <Rows>parts[0]
-        cdef Py_ssize_t index, total = 0
-        if len(parts) == 1:
-            return first.columns[0] if first.template is COLUMN else _fill_in(first.template, first.columns[::-1], False)
-        for part in parts:
-            total += part.count
-            if part.labels != first.labels:
-                raise BatchError(f"{self.name!r} gave differently built results for the parts of one large call")
-        columns = []
-        for index in range(len(first.columns) - 1, -1, -1):
-            try:
-                columns.append(stack_rows([(part.columns[index], 0, part.count) for part in parts], total, None))
-            except ValueError as error:
-                raise BatchError(
-                    f"the parts of {self.name!r}'s {_show(first.labels[index])} for one large call do not fit "
-                    f"together: {error}"
-                ) from None
-        return _fill_in(first.template, columns, False)
+        cdef Rows part = self.cut(result, start, count)
+        return part.rebuilt(part.columns)
 
 
 cdef object _copy_wholes(template):

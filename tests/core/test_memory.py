@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -222,3 +223,16 @@ def test_a_task_that_submits_its_successor_keeps_no_history():
     tick(2000)
     assert done.wait(PATIENCE)
     assert counts[2] - counts[1] < 500
+
+
+def test_the_result_of_a_split_call_is_in_memory_once():
+    step, x = ds.op(lambda x: {"x": x + 1, "odd": x[:, 0] % 2 > 0}, batch=64), np.arange(2e6).reshape(-1, 500)
+    step(x[:1])
+    tracemalloc.start()
+    try:
+        result = step(x)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(result["x"], x + 1)
+    assert peak < 1.2 * x.nbytes
