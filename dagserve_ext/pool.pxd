@@ -77,7 +77,7 @@ cdef class Driver(Watched):
     cdef object interrupt  # A Ctrl-C that struck while a caller ran a task.
     cdef int64_t time  # The latest reading of the clock, kept because a reading costs as much as a small op.
     cdef unsigned int turns, turns_seen, forks
-    cdef bint is_worker, sleeping, abandoned
+    cdef bint is_worker, sleeping, abandoned, has_left
     cdef bint serial  # A caller that runs all of its request itself, for a debugger.
 
     cdef int add(self, Task task) except -1

@@ -260,6 +260,8 @@ cdef class Driver(Watched):
     """A thread's own list of ready tasks: a worker's for its life, a caller's for one call."""
 
     cdef int add(self, Task task) except -1:
+        if self.has_left:  # Nobody would take it off the list, and the two would keep each other alive.
+            return 0
         if self.first is None:
             self.first = task
         else:
@@ -407,6 +409,7 @@ cdef class Driver(Watched):
 
     cdef int leave(self) except -1:
         """A caller is done: others take what is left."""
+        self.has_left = True
         if self.watched:
             self.home.clock.unwatch(self)
         if self.first is not None:
