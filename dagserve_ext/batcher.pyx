@@ -5,6 +5,7 @@ from collections import deque
 import numpy as np
 
 from dagserve_ext.errors import BatchError, Error
+from dagserve_ext.settings import NoCommonSetting
 
 cimport cython
 from cpython.dict cimport PyDict_Update
@@ -390,6 +391,8 @@ cdef class Batcher(Gate):
         try:
             args, kwargs = self.layout.gather(slices, batch.size)
         except BaseException as error:
+            if isinstance(error, NoCommonSetting):
+                self._note_unfused(str(error))
             batch.recover(error, 2, here)
             return None
         call = self.invocation(function, args, kwargs)
@@ -437,4 +440,7 @@ cdef class Batcher(Gate):
             if type(ours) is not type(theirs) or ours != theirs:
                 reason = _REASONS.get(type(ours), "their dtypes differ" if isinstance(ours, np.dtype) else "their settings differ")
                 break
+        self._note_unfused(reason)
+
+    cdef int _note_unfused(self, str reason) except -1:
         self.usage.unfused[reason] = self.usage.unfused.get(reason, 0) + 1

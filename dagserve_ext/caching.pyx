@@ -24,11 +24,8 @@ cdef int MAX_DEPTH = 16
 cdef Py_ssize_t SHORT = 256  # Longer content is kept as a digest, so that keys hold no arguments alive.
 
 
-cdef object _key(value, int depth, list objects):
-    """Equal only for values of equal type and content. Raises for one whose content cannot be read.
-
-    What a snapshot would not copy is added to `objects`, with its own key.
-    """
+cdef object _key(value, int depth):
+    """Equal only for values of equal type and content. Raises for one whose content cannot be read."""
     kind = type(value)
     if value is None or kind is int or kind is bool:
         return kind, value
@@ -40,21 +37,15 @@ cdef object _key(value, int depth, list objects):
         return kind, _shorten(value)
     if cnp.PyArray_CheckExact(value):
         if value.dtype.hasobject:
-            return kind, value.dtype, value.shape, _key(value.tolist(), depth + 1, objects)
+            return kind, value.dtype, value.shape, _key(value.tolist(), depth + 1)
         return kind, value.dtype, value.shape, _shorten(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
     if depth < MAX_DEPTH and (kind is tuple or kind is list or kind is dict):
-        return kind, tuple([_key(item, depth + 1, objects) for item in (list(value.items()) if kind is dict else value)])
-    key = _key_of_object(value)
-    objects.append((value, key))
-    return key
-
-
-cdef object _key_of_object(value):
+        return kind, tuple([_key(item, depth + 1) for item in (list(value.items()) if kind is dict else value)])
     content = io.BytesIO()
     pickler = _Pickler(content, 5)
     pickler.definitions = []
     pickler.dump(value)
-    return type(value), _shorten(content.getvalue()), tuple(pickler.definitions)
+    return kind, _shorten(content.getvalue()), tuple(pickler.definitions)
 
 
 class _Pickler(pickle.Pickler):
@@ -66,17 +57,10 @@ class _Pickler(pickle.Pickler):
             return len(self.definitions)
 
 
-cdef bint _are_unchanged(list objects) except -1:
-    try:
-        return all([_key_of_object(value) == key for value, key in objects])
-    except Exception:
-        return False
-
-
-cdef object _key_of_call(tuple args, dict kwargs, list objects):
+cdef object _key_of_call(tuple args, dict kwargs):
     """None if the arguments' values cannot be told."""
     try:
-        return _era, _key((args, sorted(kwargs.items(), key=_name) if kwargs else None), 0, objects)
+        return _era, _key((args, sorted(kwargs.items(), key=_name) if kwargs else None), 0)
     except Exception:
         return None
 
@@ -123,7 +107,6 @@ cdef class CachedCall(Call):
     cdef tuple args
     cdef dict kwargs
     cdef object key
-    cdef list objects  # Those among its arguments that their owner can still change.
     cdef dict followers  # Used as an ordered set.
     cdef CachedCall leader
     cdef Result result  # From the leader, in case the cache has let it go already.
@@ -138,13 +121,12 @@ cdef class CachedCall(Call):
         if self.failure is not None:
             return self.end(None, _twin_of(self.failure), here)
         if self.key is None:
-            self.key = _key_of_call(args, kwargs, [])
+            self.key = _key_of_call(args, kwargs)
             if self.answer(cache.results.get(self.key), here):
                 return 0
             # The result is filed under the arguments that were really used, whatever their owner does to them later.
             self.args, self.kwargs = args, kwargs = snapshot((args, kwargs))
-            self.objects = []
-            self.key = None if self.key is None else _key_of_call(args, kwargs, self.objects)
+            self.key = None if self.key is None else _key_of_call(args, kwargs)
         if self.answer(self.result or cache.results.get(self.key), here):
             return 0
         self.result = None
@@ -179,7 +161,7 @@ cdef class CachedCall(Call):
         cdef CachingRunner cache = <CachingRunner>self.runner
         cdef Result result = None
         key, pins = self.key, self.scope.pins
-        if error is None and key is not None and (not self.objects or _are_unchanged(self.objects)):
+        if error is None and key is not None and not (self.scope.depth and self.outlived_a_caller()):
             try:
                 result = Result.__new__(Result)
                 result.versions = [(runner, (<Version>version).serial) for runner, version in copy_of(pins or {}).items()]
@@ -197,6 +179,10 @@ cdef class CachedCall(Call):
         self.dismiss(result, failure, here)
         self.end(value, error, here)
 
+    cdef bint outlived_a_caller(self) except -1:
+        """A batched op goes on when one of its callers leaves, who may then change an object that it passed here."""
+        return any([(<Call>call).done for call in self.ancestors()])
+
     cdef int dismiss(self, Result result, failure, Driver here) except -1:
         cdef CachedCall follower
         cdef dict leaders = (<CachingRunner>self.runner).leaders
@@ -211,7 +197,7 @@ cdef class CachedCall(Call):
         if self.leader is not None and self.leader.followers is not None:
             self.leader.followers.pop(self, None)
         self.dismiss(None, None, None)
-        self.args = self.kwargs = self.objects = self.leader = self.result = self.failure = None
+        self.args = self.kwargs = self.leader = self.result = self.failure = None
 
 
 def _name(item):

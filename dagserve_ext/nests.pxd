@@ -7,3 +7,4 @@ cpdef object rebuild(container, list items)
 cdef int note_protected(values, int change) except -1
 cdef tuple read_only_args(tuple args)
 cdef dict read_only_kwargs(dict kwargs)
+cdef bint is_ordinary(container) except -1

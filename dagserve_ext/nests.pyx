@@ -1,6 +1,7 @@
 """Working on the arrays inside nests of tuples, lists and dicts."""
 
 import copy
+from collections import OrderedDict
 
 cimport numpy as cnp
 
@@ -74,13 +75,26 @@ cpdef object rebuild(container, list items):
         return {keys[index]: items[index] for index in range(min(len(keys), len(items)))}
     if isinstance(container, tuple):
         return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    rebuilt = copy.copy(container)
+    return _refill(copy.copy(container), items)
+
+
+cdef object _refill(container, list items):
     if isinstance(container, list):
-        rebuilt[:] = items
+        container[:] = items
     else:
-        for key, item in zip(container, items):
-            rebuilt[key] = item
-    return rebuilt
+        for key, item in zip(list(container), items):
+            container[key] = item
+    return container
+
+
+cdef bint is_ordinary(container) except -1:
+    """Whether a copy can be made item by item. A subclass with its own way to store them may lose some, or refuse."""
+    kind = type(container)
+    if kind is list or kind is dict or kind is tuple:
+        return True
+    if isinstance(container, tuple):
+        return hasattr(kind, "_make")
+    return kind.__setitem__ in (list.__setitem__, dict.__setitem__, OrderedDict.__setitem__)
 
 
 cpdef Py_ssize_t count_bytes(value, int depth) except -1:
@@ -134,37 +148,44 @@ cdef inline object _change_leaf(value, Change change, change_any):
 
 
 cdef object _change_arrays(value, Change change, bint copy_containers, dict seen, int depth, change_any=None):
-    cdef list items, changed = None
+    cdef list items
+    cdef bint is_changed = False
     cdef Py_ssize_t index
     if not isinstance(value, (tuple, list, dict)):
         return _change_leaf(value, change, change_any)
     if depth > MAX_DEPTH or (_protected and change == _read_only_view and <size_t><void *>value in _protected):
         return value
-    if seen is not None:  # Containers may hold themselves, or one another many times over.
-        if <size_t><void *>value in seen:
-            return seen[<size_t><void *>value]
-        seen[<size_t><void *>value] = value
-    items = list(value.values() if isinstance(value, dict) else value)
+    if seen is not None and <size_t><void *>value in seen:  # Containers may hold themselves, or one another many times.
+        return seen[<size_t><void *>value]
+    result = _shallow_copy(value) if copy_containers and is_ordinary(value) else value
+    copy_containers = copy_containers and (result is not value or (isinstance(value, tuple) and is_ordinary(value)))
+    if seen is not None:
+        seen[<size_t><void *>value] = result
+    items = list(result.values() if isinstance(result, dict) else result)
     for index in range(len(items)):
         item = items[index]
         if isinstance(item, (tuple, list, dict)):
             if seen is None:
-                seen = {<size_t><void *>value: value}
+                seen = {<size_t><void *>value: result}
             item = _change_arrays(item, change, copy_containers, seen, depth + 1, change_any)
         else:
             item = _change_leaf(item, change, change_any)
         if item is not items[index]:
-            if changed is None:
-                changed = items[:]
-            changed[index] = item
-    if changed is None and (not copy_containers or isinstance(value, tuple)):
-        return value
-    try:
-        result = rebuild(value, changed or items)
-    except TypeError:
-        if changed is not None:
-            raise
-        return value  # It is immutable, and holds nothing to change.
+            items[index], is_changed = item, True
+    if not is_changed:
+        return result
+    result = rebuild(value, items) if result is value else _refill(result, items)
     if seen is not None:
         seen[<size_t><void *>value] = result
     return result
+
+
+cdef object _shallow_copy(container):
+    if type(container) is list:
+        return list(container)
+    if type(container) is dict:
+        return dict(container)
+    try:
+        return container if isinstance(container, tuple) else copy.copy(container)
+    except TypeError:  # Such as an `OrderedDict` whose subclass needs arguments.
+        return container

@@ -5,12 +5,16 @@ import copy
 cimport cython
 cimport numpy as cnp
 
-from dagserve_ext.nests cimport rebuild
+from dagserve_ext.nests cimport is_ordinary, rebuild
 
 cnp.import_array()
 
 cdef int MAX_DEPTH = 16
 cdef Py_ssize_t SMALL = 256  # Larger containers and arrays are compared only when two calls could otherwise fuse.
+
+
+class NoCommonSetting(Exception):
+    """Its message says why the calls have to run apart."""
 
 
 cdef object setting_key(value):
@@ -37,16 +41,15 @@ cdef object _key(value, int depth, bint lazy):
 
 
 cdef object common_setting(ours, list others):
-    """A value equal to all of these, and which stays so if one call ends early and its caller changes its own.
-
-    Raises if there is none to be had.
-    """
-    common = _apart(ours, others, 0)
+    """A value equal to all of these, and which stays so if one call ends early and its caller changes its own."""
+    try:
+        common = _apart(ours, others, 0)
+    except Exception as cause:
+        raise NoCommonSetting("their settings cannot be copied") from cause
     if common is not ours:
-        key = setting_key(common)
-        for theirs in others:
-            if setting_key(theirs) != key:
-                raise ValueError("a setting was changed")
+        key = setting_key(ours)
+        if any([setting_key(theirs) != key for theirs in others]):
+            raise NoCommonSetting("their settings differ")
     return common
 
 
@@ -56,14 +59,24 @@ cdef object _apart(ours, list others, int depth):
         return ours
     if depth > 4 * MAX_DEPTH:
         raise RecursionError
-    if isinstance(ours, (dict, list, tuple)):
+    if isinstance(ours, (dict, list, tuple)) and is_ordinary(ours):
         places = list(ours) if isinstance(ours, dict) else range(len(ours))
-        return rebuild(ours, [_apart(ours[place], [theirs[place] for theirs in others], depth + 1) for place in places])
+        items = [_apart(ours[place], [_item(theirs, place) for theirs in others], depth + 1) for place in places]
+        return rebuild(ours, items)
     twin = copy.copy(ours)
     if twin is not ours and (attributes := _attributes(ours)):
-        for name, value in _apart(attributes, [attributes | _attributes(theirs) for theirs in others], depth + 1).items():
+        if getattr(twin, "__dict__", None) is getattr(ours, "__dict__", ()):  # Its `__setstate__` adopted them.
+            object.__setattr__(twin, "__dict__", dict(vars(ours)))
+        for name, value in _apart(attributes, [_attributes(theirs) for theirs in others], depth + 1).items():
             object.__setattr__(twin, name, value)
     return twin
+
+
+cdef object _item(container, place):
+    """Attributes that an object's `==` ignores may be built differently in each."""
+    if isinstance(container, dict):
+        return container.get(place)
+    return container[place] if isinstance(container, (list, tuple)) and place in range(len(container)) else None
 
 
 cdef dict _attributes(value):

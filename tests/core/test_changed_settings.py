@@ -8,9 +8,10 @@ import types
 
 import numpy as np
 import pytest
+from werkzeug.datastructures import ImmutableDict, MultiDict
 
 import dagserve as ds
-from tests.core.support import FOREVER, PATIENCE, Config, Fuser, Token, results, rows, same
+from tests.core.support import FOREVER, PATIENCE, Config, Fuser, Token, only_stats, results, rows, same
 
 
 @dataclasses.dataclass(slots=True)
@@ -74,6 +75,49 @@ def test_calls_run_apart_if_their_setting_cannot_be_copied():
     fuser = Fuser(lambda x, *, setting: [setting.level] * len(x))
     assert fuser.finish([fuser.step.submit([0], setting=Uncopyable(7)) for _ in range(2)]) == [[7], [7]]
     assert fuser.sizes == [1, 1]
+    assert only_stats(fuser.step).unfused == {"their settings cannot be copied": 1}
+
+
+class AdoptsItsState(Config):
+    def __setstate__(self, state):
+        self.__dict__ = state
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {10, 20, 30, 40, 50} | {60},
+        lambda: set(range(0, 200, 10)),
+        lambda: Slotted(1, lock={Token(): []}),
+        lambda: AdoptsItsState([1]),
+        lambda: MultiDict([("a", 1), ("a", 2)]),
+    ],
+)
+def test_unusual_settings_fuse_and_are_left_as_they_were(make):
+    fuser, setting = Fuser(lambda x, *, setting: [setting == make()] * len(x)), make()
+    level = getattr(setting, "level", None)
+    assert fuser.finish([fuser.step.submit([0], setting=each) for each in (setting, make())]) == [[True]] * 2
+    assert fuser.sizes == [2]
+    assert getattr(setting, "level", None) is level
+
+
+class Span(tuple):
+    def __new__(cls, *items):
+        return super().__new__(cls, items)
+
+
+@pytest.mark.parametrize("settings", [{"batch": 4}, {"cache": 4}], ids=str)
+@pytest.mark.parametrize("item", [MultiDict([("a", 1), ("a", 2)]), ImmutableDict(a=[1]), Span(1, [2])], ids=repr)
+def test_a_container_with_its_own_way_to_store_items_arrives_whole(item, settings):
+    assert repr(ds.op(lambda x: [item], **settings)([0])) == repr([item])
+
+
+@pytest.mark.parametrize("settings", [{"batch": 4}, {"cache": 4}], ids=str)
+def test_the_copy_of_a_result_that_holds_itself_holds_itself(settings):
+    tree = {"children": []}
+    tree["children"].append({"parent": tree})
+    (got,) = ds.op(lambda x: [tree], **settings)([0])
+    assert got["children"][0]["parent"] is got is not tree
 
 
 def test_each_caller_has_the_containers_of_its_result_to_itself():
