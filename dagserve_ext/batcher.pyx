@@ -85,6 +85,15 @@ cdef class Group(Entry):
         return (<RowsTicket>self.tickets.top()).rows.key if self.tickets.size else None
 
 
+cdef Group _group_with(tuple groups, list key):
+    """Keys are compared with a call that is still queued: one that has returned may have changed its settings."""
+    cdef Group group
+    for group in groups:
+        if group.tickets.size and (group.key() is key or group.key() == key):
+            return group
+    return None
+
+
 @cython.final
 cdef class Patience(Timer):
     cdef Batcher batcher
@@ -207,8 +216,7 @@ cdef class Batcher(Gate):
     cdef Py_ssize_t max_rows
     cdef readonly double wait
     cdef tuple sizes
-    cdef dict groups  # Tuples of them, by fingerprint. A race may drop one, which then takes in no more calls.
-    cdef set on_the_clock  # Those that have a timer.
+    cdef dict groups  # Tuples of them, by fingerprint. An emptied one is never joined again.
     cdef object reruns  # Lists of slices from batches that failed. They go first.
     cdef Py_ssize_t hurried
     cdef Parker lingering
@@ -218,13 +226,14 @@ cdef class Batcher(Gate):
         self.layout, self.max_rows, self.wait, self.sizes = layout, max_rows, wait, tuple(sizes)
         self.width *= max_rows
         self.fuses = True
-        self.groups, self.on_the_clock = {}, set()
+        self.groups = {}
         self.reruns = deque()
 
     cdef int hurry(self, int change) except -1:
         self.hurried += change
-        for group in list(self.on_the_clock):
-            self.review(<Group>group, False)
+        for groups in copy_of(self.groups).values():
+            for group in groups:
+                self.review(<Group>group, False)
         self.call_servers(None, False)
 
     cdef Ticket new_ticket(self):
@@ -247,34 +256,47 @@ cdef class Batcher(Gate):
         # could pad, or its parts would come back in different widths.
         alone = not rows.count or (rows.count > self.max_rows and rows.fills is not None)
         alone = alone or runs_serially(ticket)
-        group = self._group_for(None if alone else rows)
-        if not ticket.done:
-            ticket.rows, ticket.group = rows, group
-            ticket.due = after(self.wait) if self.wait and not alone else 0
-            group.due = min(group.due, ticket.due)
-            group.rows += rows.count
-            group.tickets.push(ticket)
-            if self.lingering is not None and group.rows >= self.max_rows:
-                self.lingering.wake()
-            if group.heap is not None and ticket.position:
-                return 0
-        self.review(group, False)
+        group = self._join_group(ticket, rows, alone)
+        if group is None:
+            return 0
+        if self.lingering is not None and group.rows >= self.max_rows:
+            self.lingering.wake()
+        if group.heap is None or not ticket.position:
+            self.review(group, False)
 
-    cdef Group _group_for(self, Rows rows):
-        """Keys are compared with a call that is still queued: one that has returned may have changed its settings."""
+    cdef Group _join_group(self, RowsTicket ticket, Rows rows, bint alone):
+        """None if the call has ended. Comparing and allocating may yield, so it starts over if the groups change."""
         cdef Group group
-        key = fingerprint = None
-        if rows is not None:
-            key, fingerprint = rows.key, rows.fingerprint or hash(tuple(rows.key))
-        for group in self.groups.get(fingerprint, ()):
-            if group.tickets.size and (group.key() is key or group.key() == key):
-                return group
-        group = Group.__new__(Group)
-        group.tickets, group.due = Heap(), NEVER
-        if key is not None:
-            group.fingerprint = fingerprint
-            self.groups[fingerprint] = (*self.groups.get(fingerprint, ()), group)
+        cdef tuple known, grown
+        fingerprint = None if alone else rows.fingerprint or hash(tuple(rows.key))
+        while True:
+            known = grown = self.groups.get(fingerprint, ())
+            if (group := _group_with(known, rows.key)) is None:
+                group = Group.__new__(Group)
+                group.fingerprint, group.tickets, group.due = fingerprint, Heap(), NEVER
+                grown = (*known, group)
+            if ticket.done:
+                return None
+            if self.groups.get(fingerprint, ()) is known and (group.tickets.size or grown is not known):
+                break
+        if grown is not known and not alone:
+            self.groups[fingerprint] = grown
+        ticket.rows, ticket.group = rows, group
+        ticket.due = after(self.wait) if self.wait and not alone else 0
+        group.due = min(group.due, ticket.due)
+        group.rows += rows.count
+        group.tickets.push(ticket)
         return group
+
+    cdef int _forget(self, Group group) except -1:
+        while group in (known := self.groups.get(group.fingerprint, ())):
+            others = tuple([each for each in known if each is not group])
+            if self.groups.get(group.fingerprint) is not known:
+                continue
+            if others:
+                self.groups[group.fingerprint] = others
+            else:
+                del self.groups[group.fingerprint]
 
     cdef int hold_back(self, Ticket ticket) except -1:
         cdef Group group = (<RowsTicket>ticket).group
@@ -303,23 +325,13 @@ cdef class Batcher(Gate):
             timer = Patience()
             if group.timer is None:
                 group.timer, timer.batcher, timer.group = timer, self, group
-                self.on_the_clock.add(group)
             timer = group.timer
         group.leave_heap()
         if not group.tickets.size:
             if timer is not None:
                 self.own_pool.clock.disarm(timer)
-                self.on_the_clock.discard(group)
                 group.timer = None
-            group.due = NEVER
-            others = tuple([each for each in self.groups.get(group.fingerprint, ()) if each is not group])
-            if group.tickets.size:  # A finalizer let a call in, which has reviewed it.
-                pass
-            elif others:
-                self.groups[group.fingerprint] = others
-            else:
-                self.groups.pop(group.fingerprint, None)
-            return 0
+            return self._forget(group)
         if self.wait and group.rows < self.max_rows:
             if shrunk:
                 group.due = NEVER

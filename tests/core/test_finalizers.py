@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import dagserve as ds
-from tests.core.support import PATIENCE, Hold
+from tests.core.support import FOREVER, PATIENCE, Hold, results
 
 
 def cancel_at_collection(number, **settings):
@@ -87,6 +87,24 @@ def test_a_cached_result_may_be_evicted_while_it_is_being_replaced(hold):
         assert hold.finish([first]) == ["twice"]
         assert hold.seen == ["twice", "other"]
         assert [step.options(timeout=PATIENCE)(number) for number in range(10)] == list(range(10))
+
+
+def test_equal_calls_fuse_although_one_arrives_while_the_other_looks_for_its_like():
+    class Setting:
+        def __init__(self, level):
+            self.level = level
+
+        def __eq__(self, other):
+            if arrivals:
+                futures.append(step.submit([arrivals.pop()], setting=Setting(1)))
+            return self.level == other.level
+
+    with ds.op(lambda x, *, setting: x, batch=ds.Batch(2, wait=FOREVER)) as step:
+        arrivals, futures = [], []
+        step.submit(["unlike"], setting=Setting(0))
+        arrivals.append("second")
+        futures.append(step.submit(["first"], setting=Setting(1)))
+        assert results(futures) == [["second"], ["first"]]
 
 
 def test_no_rerun_is_lost_while_those_of_abandoned_calls_are_thrown_out():
