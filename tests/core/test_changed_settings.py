@@ -57,7 +57,8 @@ def test_a_running_batch_keeps_its_settings_when_a_caller_leaves(seed, hold):
     leaving.abandon()
     cores[0][0] = 100
     assert hold.finish(staying) == [[1], [1]]
-    assert fuser.sizes == [3] or kind is np.array  # An array makes `==` of what holds it no plain yes.
+    if kind is not np.array or not any(make in (Config, Slotted) for make, _ in wrappers):
+        assert fuser.sizes == [3]  # On Python 3.13, `==` of a dataclass that holds an array gives no plain yes.
 
 
 def test_what_the_calls_share_is_not_copied():

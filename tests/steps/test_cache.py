@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import random
+import re
 import threading
 import weakref
 
@@ -140,8 +141,10 @@ def test_a_shared_error_reaches_each_caller_as_a_copy_and_is_not_kept(hold):
     assert outcomes([*futures, marker]) == [Boom] * 5
     errors = [future.exception() for future in futures]
     assert len({id(error) for error in errors}) == 4
-    assert {(error.args, notes(error).count("'fail'")) for error in errors} == {(("x",), 1)}
-    assert outcomes([step.submit("x")]) == [Boom]
+    assert {(error.args, notes(error)) for error in errors} == {(("x",), notes(marker.exception()))}
+    assert re.fullmatch(r"in node 'fail' of 'chain', at .*support.py:\d+", notes(errors[0]))
+    again = step.submit("x")
+    assert (outcomes([again]), notes(again.exception())) == ([Boom], "in 'fail'")
     assert hold.seen.count("x") == 2
 
 
