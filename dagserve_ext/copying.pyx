@@ -116,7 +116,7 @@ cdef object copy_rows(column, Py_ssize_t start, Py_ssize_t count):
 
 
 cdef object room_for_rows(column, Py_ssize_t rows):
-    return empty_like(<cnp.ndarray>column, rows) if _is_plain(column) else None
+    return empty_like(<cnp.ndarray>column, rows) if _is_plain(column) and cnp.PyArray_NDIM(<cnp.ndarray>column) else None
 
 
 cdef bint copy_rows_into(room, Py_ssize_t at, column, Py_ssize_t start, Py_ssize_t count) except -1:
@@ -132,10 +132,8 @@ cdef object stack_rows(list pieces, Py_ssize_t total, tuple fill):
     first = pieces[0][0]
     if isinstance(first, DeviceView):
         return first._joined(pieces, total)
-    if _is_plain(first) and cnp.PyArray_NDIM(<cnp.ndarray>first):
-        batch = empty_like(<cnp.ndarray>first, total)
-        if stack_into(batch, pieces):
-            return batch
+    if (batch := room_for_rows(first, total)) is not None and stack_into(batch, pieces):
+        return batch
     return _stack_slowly(pieces, total, fill)
 
 

@@ -6,7 +6,7 @@ from dagserve_ext.rows cimport Layout, Rows, Slice
 @cython.final
 cdef class Parts:
     cdef Layout layout
-    cdef Rows first  # How the result is built, and its shared outputs.
+    cdef object template  # With the shared outputs of the part that has the first row.
     cdef list labels  # Of the first part to arrive.
     cdef list places  # For each column: an array for all of the call's rows or None, and the parts that are not in it.
     cdef dict counts  # Each part's rows, by its first.

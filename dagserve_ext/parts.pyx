@@ -5,7 +5,7 @@ from dagserve_ext.errors import BatchError
 cimport cython
 
 from dagserve_ext.copying cimport copy_rows, copy_rows_into, room_for_rows, stack_rows
-from dagserve_ext.rows cimport show_label
+from dagserve_ext.rows cimport build_result, show_label
 
 
 @cython.final
@@ -25,7 +25,7 @@ cdef class Parts:
             if self.places is None:  # Another replica's part may have come meanwhile.
                 self.places, self.labels = places, result.labels
         if not piece.start:
-            self.first = self.layout.part_with(result, None, 0)
+            self.template = self.layout.own_template(result)
         if result.labels != self.labels:
             self.are_built_differently = True
         else:
@@ -54,4 +54,4 @@ cdef class Parts:
                 raise BatchError(
                     f"the parts of {name!r}'s {show_label(label)} for one large call do not fit together: {error}"
                 ) from None
-        return self.first.rebuilt(columns)
+        return build_result(self.template, columns)

@@ -13,8 +13,6 @@ cdef class Rows:
     cdef Py_ssize_t count
     cdef bint is_ours  # A result that nothing else can read or change.
 
-    cdef object rebuilt(self, list columns)
-
 
 @cython.final
 cdef class Layout:
@@ -30,8 +28,7 @@ cdef class Layout:
     cdef Rows read_call(self, tuple args, dict kwargs)
     cdef Rows read_result(self, result, Py_ssize_t expected)
     cdef tuple gather(self, list slices, Py_ssize_t total)
-    cdef Rows cut(self, Rows result, Py_ssize_t start, Py_ssize_t count)
-    cdef Rows part_with(self, Rows result, list columns, Py_ssize_t count)
+    cdef object own_template(self, Rows result)
     cdef object answer_from(self, Rows result, Py_ssize_t start, Py_ssize_t count)
     cdef object _read(self, Rows rows, value, name, label, fill, bint whole, int depth)
 
@@ -41,4 +38,5 @@ cdef class Slice:
     cdef Py_ssize_t start, count
 
 
+cdef object build_result(template, list columns)
 cdef str show_label(label)

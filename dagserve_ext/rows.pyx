@@ -29,10 +29,6 @@ cdef class Whole:
 cdef class Rows:
     """A call's arguments, or a result, divided into columns and the rest."""
 
-    cdef object rebuilt(self, list columns):
-        """The result that this was read from, but with `columns`."""
-        return columns[0] if self.template is COLUMN else _fill_in(self.template, columns[::-1], False)
-
 
 cdef class Slice:
     """Some of one call's rows."""
@@ -263,25 +259,21 @@ cdef class Layout:
         args = tuple([_fill_in(template, columns, True) for template in <list>positional])
         return args, None if named is None else _fill_in(named, columns, True)
 
-    cdef Rows cut(self, Rows result, Py_ssize_t start, Py_ssize_t count):
-        """One call's part of a batch's result, in memory of its own."""
-        if result.is_ours and count == result.count:
-            return result
-        return self.part_with(result, [copy_rows(column, start, count) for column in result.columns], count)
-
-    cdef Rows part_with(self, Rows result, list columns, Py_ssize_t count):
-        cdef Rows part = Rows.__new__(Rows)
-        part.template, part.labels, part.columns, part.count = result.template, result.labels, columns, count
-        if self.shared:
-            part.template = _copy_wholes(result.template)
-        return part
+    cdef object own_template(self, Rows result):
+        """How a batch's result is built, with one call's copies of the shared outputs."""
+        return _copy_wholes(result.template) if self.shared else result.template
 
     cdef object answer_from(self, Rows result, Py_ssize_t start, Py_ssize_t count):
-        """The result of a call that was not split."""
-        if result.template is COLUMN and count < result.count and cnp.PyArray_CheckExact(result.columns[0]):
+        """The result of a call that was not split, in memory of its own."""
+        if result.is_ours and count == result.count:
+            return build_result(result.template, result.columns)
+        if result.template is COLUMN:
             return copy_rows(result.columns[0], start, count)
-        cdef Rows part = self.cut(result, start, count)
-        return part.rebuilt(part.columns)
+        return build_result(self.own_template(result), [copy_rows(column, start, count) for column in result.columns])
+
+
+cdef object build_result(template, list columns):
+    return columns[0] if template is COLUMN else _fill_in(template, columns[::-1], False)
 
 
 cdef object _copy_wholes(template):

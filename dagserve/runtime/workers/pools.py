@@ -57,7 +57,7 @@ class Workers:
         if not holders:
             return
         unreleased = _unreleased.setdefault(self.executor, {})
-        unreleased.setdefault(token, set(holders)).update(holders)
+        unreleased.setdefault(token, set(holders)).update(holders)  # Another thread would drop an empty set.
         for oldest in list(unreleased)[:-_MOST_UNRELEASED]:
             unreleased.pop(oldest, None)
 
